@@ -1,0 +1,98 @@
+"""Checks of single arguments. Each error names the argument, what came and what is wanted."""
+
+import math
+import numbers
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16, jnp.float64)))
+
+
+def _either(choices: Iterable[object]) -> str:
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}"
+
+
+def array(name: str, value: Any) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic):
+        raise TypeError(f"`{name}` must be a JAX or NumPy array, but got {type(value).__name__}.")
+    return value if isinstance(value, jax.Array) else jnp.asarray(value)
+
+
+def float_array(name: str, value: Any) -> jax.Array:
+    if isinstance(value, jax.Array | np.ndarray | np.generic) and value.dtype not in FLOATS:
+        raise TypeError(
+            f"`{name}` must have dtype {_either(FLOATS)}, but got {value.dtype}. "
+            f"Cast it, as in `{name}.astype(jnp.float32)`."
+        )
+    return array(name, value)
+
+
+def dtype(name: str, value: Any, allowed: Collection[np.dtype] = FLOATS) -> np.dtype:
+    try:
+        parsed = jnp.dtype(value)
+    except TypeError:
+        parsed = None
+    if parsed is None or parsed not in allowed:
+        got = repr(value) if parsed is None else parsed
+        raise TypeError(f"`{name}` must be {_either(allowed)}, but got {got}.")
+    return np.dtype(jax.dtypes.canonicalize_dtype(parsed))
+
+
+def number(name: str, value: Any, *, minimum: float = -math.inf) -> float:
+    """A finite number that is known at trace time."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"`{name}` must be a Python number, but got a traced {jax.typeof(value)}. "
+            "Close over it, or list it in the `static_argnames` of `jax.jit`."
+        )
+    if isinstance(value, jax.Array | np.ndarray | np.generic) and value.ndim == 0:
+        value = value.item()
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"`{name}` must be a real number, but got {value!r}.")
+    if not (math.isfinite(value) and float(value) >= minimum):
+        wanted = "finite" if minimum == -math.inf else f"finite and at least {minimum:g}"
+        raise ValueError(f"`{name}` must be {wanted}, but got {value}.")
+    return float(value)
+
+
+def choice[T](name: str, value: T, allowed: tuple[T, ...]) -> T:
+    if not (value is None or isinstance(value, str)) or value not in allowed:
+        raise ValueError(f"`{name}` must be {_either(map(repr, allowed))}, but got {value!r}.")
+    return value
+
+
+def axes(name: str, value: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Distinct axes of an x of `shape`: not negative, and in order."""
+    given = tuple(value) if isinstance(value, tuple | list | range) else (value,)
+    if any(isinstance(axis, bool) or not isinstance(axis, numbers.Integral) for axis in given):
+        raise TypeError(f"`{name}` must be an int or a tuple of ints, but got {value!r}.")
+    rank = len(shape)
+    if any(not -rank <= axis < rank for axis in given):
+        wanted = f"from {-rank} to {rank - 1}" if rank else "an axis of x, and x has none"
+        raise ValueError(
+            f"`{name}` is out of range for x of shape {shape}: it must be {wanted}, "
+            f"but got {value!r}."
+        )
+    parsed = sorted({int(axis) % rank for axis in given})
+    if not given or len(parsed) != len(given):
+        raise ValueError(f"`{name}` must name one or more axes, each once, but got {value!r}.")
+    return tuple(parsed)
+
+
+def same_shape(name: str, value: jax.Array, other_name: str, other: jax.Array) -> jax.Array:
+    if value.shape != other.shape:
+        raise ValueError(
+            f"`{name}` must have the shape of `{other_name}`, {other.shape}, but got {value.shape}."
+        )
+    return value
+
+
+def promote(*arrays: jax.Array) -> np.dtype:
+    """`jnp.result_type`, also where the user has turned implicit promotion off."""
+    with jax.numpy_dtype_promotion("standard"):
+        return np.dtype(jnp.result_type(*arrays))

@@ -1,0 +1,1 @@
+"""Internal: Mosaic GPU kernel bodies and their launchers, on the arrays of one device."""

@@ -1,0 +1,34 @@
+"""The per-lane operations that memory-bound kernels need and Pallas lacks.
+
+Pallas on Mosaic GPU has no masked load, no gather and no reduction across warpgroups. A `Machine`
+supplies them. Kernel bodies are written once against it, and run on the GPU or in the interpreter.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from pallasnorm.kernels._simt.gpu import GpuMachine
+from pallasnorm.kernels._simt.interpreter import InterpretedMachine
+from pallasnorm.kernels._simt.machine import Grid, Machine, Ref
+from pallasnorm.kernels._simt.tile import LANES, WARP, Tile, lane_index
+from pallasnorm.kernels._target import Target
+
+__all__ = ["LANES", "WARP", "Grid", "Machine", "Ref", "Tile", "lane_index", "launch"]
+
+
+def launch(
+    body: Callable[..., None],
+    inputs: Any,
+    out_types: Any,
+    *,
+    grid: Grid,
+    target: Target,
+    name: str,
+    scratch: Any = None,
+) -> Any:
+    """Runs `body(machine, input_refs, output_refs, scratch_refs)` on each warpgroup of `grid`.
+
+    `inputs`, `out_types` and `scratch` are pytrees, and the body gets refs in the same structures.
+    """
+    machine = InterpretedMachine if target.interpret else GpuMachine
+    return machine.launch(body, inputs, out_types, scratch, grid, name)

@@ -1,0 +1,163 @@
+"""What a kernel body can ask of the machine that runs it."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallasnorm.kernels._simt.tile import LANES, WARP, Tile, lane_index
+
+type Ref = Any
+"""A Pallas ref, or a view of one."""
+
+WARPS = LANES // WARP
+MAX_SUMS = 4
+"""Values that one call of `Machine.row_sums` takes."""
+MAX_ROUNDS = 3
+"""Calls of `Machine.row_sums` in one step of a loop."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Grid:
+    """The warpgroups of a launch. A team is the warpgroups that sum a row together.
+
+    Attributes:
+      blocks: Blocks, or clusters of them where `cluster > 1`.
+      teams: Teams in each block.
+      team_warpgroups: Warpgroups that a team has in each block.
+      cluster: Blocks that a team spans. A cluster holds one team.
+    """
+
+    blocks: int
+    teams: int = 1
+    team_warpgroups: int = 1
+    cluster: int = 1
+
+    @property
+    def warpgroups(self) -> int:
+        """Warpgroups in each block."""
+        return self.teams * self.team_warpgroups
+
+    @property
+    def team_warps(self) -> int:
+        return WARPS * self.team_warpgroups * self.cluster
+
+    @property
+    def mailbox_shape(self) -> tuple[int, ...]:
+        """A slot for each round of an even and of an odd step; in it, a number from each warp."""
+        return (2 * MAX_ROUNDS, self.teams, MAX_SUMS, self.team_warps)
+
+    def kernel(self, body: Callable[..., None], name: str, **options: Any) -> Any:
+        """`plgpu.kernel` on this grid."""
+        if self.cluster > 1:
+            options.update(cluster=(self.cluster,), cluster_names=("cluster",))
+        return plgpu.kernel(
+            body,
+            grid=(self.blocks,),
+            grid_names=("block",),
+            num_threads=self.warpgroups,
+            thread_name="warpgroup",
+            kernel_name=name,
+            compiler_params=plgpu.CompilerParams(
+                lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0
+            ),
+            **options,
+        )
+
+
+class Machine(abc.ABC):
+    """One warpgroup's handle on memory and on the other warpgroups.
+
+    Refs are two-dimensional, and contiguous along their columns. `rows` and `columns` hold, for
+    each lane, its row and the column of its first vector. Whatever lies outside the ref is masked:
+    it loads as zero and is not stored.
+
+    Attributes:
+      block: The index of this block (or cluster) in the grid.
+      warpgroup: The index of this warpgroup in its block.
+      team: The index of this warpgroup's team in its block.
+      member: The index of this warpgroup in its team, across the cluster.
+    """
+
+    def __init__(self, grid: Grid) -> None:
+        self.grid = grid
+        self.block = lax.axis_index("block")
+        self.warpgroup = lax.axis_index("warpgroup") if grid.warpgroups > 1 else jnp.int32(0)
+        self.cluster_rank = lax.axis_index("cluster") if grid.cluster > 1 else jnp.int32(0)
+        self.team = lax.div(self.warpgroup, grid.team_warpgroups)
+        self.member = self.cluster_rank * grid.team_warpgroups + lax.rem(
+            self.warpgroup, grid.team_warpgroups
+        )
+
+    @abc.abstractmethod
+    def load(
+        self, tile: Tile, ref: Ref, rows: jax.Array, columns: jax.Array, *, once: bool = False
+    ) -> jax.Array:
+        """Loads a tile from any rows. `once` says that it is not worth a place in L1."""
+
+    @abc.abstractmethod
+    def store(
+        self, tile: Tile, ref: Ref, rows: jax.Array, columns: jax.Array, value: jax.Array
+    ) -> None:
+        """Stores a tile to a rectangle whose corner is a multiple of the tile's size."""
+
+    @abc.abstractmethod
+    def prefetch(self, tile: Tile, ref: Ref, rows: jax.Array, columns: jax.Array) -> None:
+        """Starts moving a tile into L2."""
+
+    @abc.abstractmethod
+    def shuffle(self, per_lane: jax.Array, distance: int) -> jax.Array:
+        """Gives lane `i` the float32 number of lane `i ^ distance` in its warp."""
+
+    @abc.abstractmethod
+    def sync_block(self) -> None:
+        """Waits for the whole block, and for what it wrote to shared memory."""
+
+    @abc.abstractmethod
+    def join_team(self) -> None:
+        """Call once before `row_sums`. It can wait for the cluster, so start loads before it."""
+
+    @abc.abstractmethod
+    def _exchange(self, per_warp: Sequence[jax.Array], slot: jax.Array, use: jax.Array) -> Ref:
+        """Posts each warp's numbers in a mailbox slot, for the `use`-th time, and awaits the team.
+
+        Returns a `(MAX_SUMS, team_warps)` ref.
+        """
+
+    def row_sums(
+        self, tile: Tile, values: Sequence[jax.Array], *, step: jax.Array | int = 0, round: int = 0
+    ) -> list[jax.Array]:
+        """Sums float32 tiles along their rows, across the team. Each lane gets its row's totals.
+
+        The order of the additions depends on the tile and the team alone. `step` counts the
+        iterations of the enclosing loop and `round` the calls within one.
+        """
+        assert len(values) <= MAX_SUMS and round < MAX_ROUNDS
+        sums = [self._butterfly(value.sum(axis=1), min(tile.lanes, WARP)) for value in values]
+        if tile.lanes <= WARP:
+            return sums
+
+        # One barrier a round is enough, because even and odd steps use different slots: nobody
+        # can post to a slot again until everybody has posted to a later one, and so read this one.
+        step = jnp.int32(step)
+        posted = self._exchange(sums, (step & 1) * MAX_ROUNDS + round, step >> 1)
+
+        row_warps = self.grid.team_warps // tile.rows
+        reader = Tile(LANES, 1, min(row_warps, WARPS))
+        readers = 1 << (row_warps // reader.vector - 1).bit_length()
+        columns = tile.lane_rows(0) * row_warps + (lane_index() & (readers - 1)) * reader.vector
+        return [
+            self._butterfly(self.load(reader, posted, columns * 0 + i, columns).sum(1), readers)
+            for i in range(len(values))
+        ]
+
+    def _butterfly(self, per_lane: jax.Array, lanes: int) -> jax.Array:
+        """Sums over each run of `lanes` lanes."""
+        for bit in range(lanes.bit_length() - 1):
+            per_lane = per_lane + self.shuffle(per_lane, 1 << bit)
+        return per_lane

@@ -1,0 +1,116 @@
+"""Single-lane PTX instructions, as MLIR, for use inside `plgpu.inline_mgpu`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.experimental.mosaic.gpu as mgpu
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith, vector
+
+from pallasnorm._compat import mosaic_utils
+
+type Value = Any
+
+_MAX_ACCESS_BYTES = 16
+
+
+def integer(bits: int) -> Any:
+    return ir.IntegerType.get_signless(bits)
+
+
+def constant(value: int, bits: int = 32) -> Value:
+    return arith.constant(integer(bits), value)
+
+
+def scalar(array: Any) -> Value:
+    """This lane's number, from a scalar or a per-lane array."""
+    register = array.registers.item()
+    if isinstance(register.type, ir.VectorType):
+        return vector.extract(register, [], [0])
+    return register
+
+
+def from_registers(registers: Sequence[Value], layout: Any, shape: tuple[int, ...]) -> Any:
+    """The array of which this lane holds `registers`."""
+    held = np.empty(len(registers), object)
+    held[:] = registers
+    layout = layout.to_mgpu()
+    is_integer = isinstance(registers[0].type.element_type, ir.IntegerType)
+    return mgpu.FragmentedArray(
+        _registers=held.reshape(layout.registers_shape(shape)),
+        _layout=layout,
+        _is_signed=True if is_integer else None,
+    )
+
+
+def below(value: Value, limit: int) -> Value:
+    """Whether `0 <= value < limit`."""
+    return arith.cmpi(arith.CmpIPredicate.ult, value, constant(max(limit, 0)))
+
+
+def emit(code: str, *operands: Value, results: Sequence[Any] = (), **options: Any) -> Any:
+    """Inline PTX that stays in program order. `$i` counts the results, then the operands."""
+    return mosaic_utils.inline_ptx(
+        code, *operands, result_types=results or None, has_side_effects=True, **options
+    )
+
+
+def address(ref: Value, *index: Value) -> Value:
+    """A pointer to `ref[index]`, by 64-bit arithmetic: arrays may pass 2**31 elements."""
+    strides, _ = ref.type.get_strides_and_offset()
+    offset = constant(0, 64)
+    for position, stride in zip(index, strides, strict=False):
+        step = constant(stride * mgpu.bytewidth(ref.type.element_type), 64)
+        offset = arith.addi(offset, arith.muli(arith.extui(integer(64), position), step))
+    return mosaic_utils.getelementptr(mosaic_utils.memref_ptr(ref), [offset], integer(8))
+
+
+def is_shared(ref: Value) -> bool:
+    return bool(mosaic_utils.is_smem_ref(ref))
+
+
+class _Words:
+    """A vector cut into the registers and the instructions that move it."""
+
+    def __init__(self, vector_type: Any) -> None:
+        size = mgpu.bitwidth(vector_type) // 8
+        word_bytes = min(size, 4)
+        self.count = size // word_bytes
+        self.word = integer(8 * word_bytes)
+        self.register = integer(8 * max(word_bytes, 2))  # PTX has no 8-bit registers.
+        self.vector_type = ir.VectorType.get((self.count,), self.word)
+        self.per_access = min(size, _MAX_ACCESS_BYTES) // word_bytes
+        self.offsets = range(0, size, _MAX_ACCESS_BYTES)
+        self.suffix = f"{f'.v{self.per_access}' * (self.per_access > 1)}.b{8 * word_bytes}"
+
+    def operands(self, first: int) -> str:
+        return "{" + ", ".join(f"${first + i}" for i in range(self.per_access)) + "}"
+
+
+def load(opcode: str, pointer: Value, offset: int, vector_type: Any, predicate: Value) -> Value:
+    """The vector `offset` bytes after `pointer`, or zeros where `predicate` is false."""
+    words = _Words(vector_type)
+    n = words.per_access
+    clear = "".join(f"mov.b{words.register.width} ${i}, 0; " for i in range(n))
+    loaded: list[Value] = []
+    for part in words.offsets:
+        access = f"@${n + 1} {opcode}{words.suffix} {words.operands(0)}, [${n}+{offset + part}];"
+        loaded += emit(clear + access, pointer, predicate, results=[words.register] * n)
+    return vector.bitcast(vector_type, vector.from_elements(words.vector_type, loaded))
+
+
+def store(opcode: str, pointer: Value, offset: int, value: Value, predicate: Value) -> None:
+    """Stores a vector `offset` bytes after `pointer` where `predicate` is true."""
+    words = _Words(value.type)
+    packed = vector.bitcast(words.vector_type, value)
+    registers = [vector.extract(packed, [], [i]) for i in range(words.count)]
+    if words.register != words.word:
+        registers = [arith.extui(words.register, register) for register in registers]
+    for i, part in enumerate(words.offsets):
+        emit(
+            f"{opcode}{words.suffix} [$0+{offset + part}], {words.operands(1)};",
+            pointer,
+            *registers[i * words.per_access : (i + 1) * words.per_access],
+            predicate=predicate,
+        )

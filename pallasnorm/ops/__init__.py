@@ -1,0 +1,1 @@
+"""Internal: the public functions. They check arguments and choose the kernels or the reference."""

@@ -1,0 +1,108 @@
+"""Runs a checked row norm on its kernels or on its reference."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallasnorm._arguments.row_norm import RowNormCall
+from pallasnorm._types import Arrays, Implementation, RowNormOptions, Shapes
+from pallasnorm.kernels import _row_norm as kernels
+from pallasnorm.kernels._target import Target
+from pallasnorm.ops._implementation import choose
+from pallasnorm.reference import _row_norm_math as reference
+from pallasnorm.reference._row_norm_math import Average
+from pallasnorm.transforms._call import Backward, Label, Operation
+
+_FLOAT32 = np.dtype(jnp.float32)
+_STATS = ("mean", "rstd")
+
+
+def run(
+    call: RowNormCall, implementation: Implementation | None, average: Average | None = None
+) -> Any:
+    """`average` stands in for the plain mean over the call's axes."""
+    average = average or Average(call.axes)
+    apply = choose(implementation, call.operands, lambda target: _obstacle(call, average, target))
+    if apply is None:
+        return call.pack(reference.row_norm(call.options, call.operands, average))
+
+    options, shape, first = call.options, call.operands["x"].shape, call.axes[0]
+    dtypes = {"y": options.y_dtype}
+    if options.h_dtype is not None:
+        dtypes["h"] = options.h_dtype
+    if options.return_stats:
+        dtypes |= dict.fromkeys(_STATS if options.centred else ["rstd"], _FLOAT32)
+    rows = {name: _as_rows(operand, shape[first:]) for name, operand in call.operands.items()}
+    results = apply(_Forward(options), rows, dtypes)
+    stats_shape = shape[:first] + (1,) * len(call.axes)
+    return call.pack(
+        {name: r.reshape(stats_shape if name in _STATS else shape) for name, r in results.items()}
+    )
+
+
+def _obstacle(call: RowNormCall, average: Average, target: Target) -> str | None:
+    shape = call.operands["x"].shape
+    if average.mask is not None:
+        return "they take no `mask`"
+    if average.axis_name is not None:
+        return "they take no `axis_name` for a row's statistics"
+    if call.axes[0] != len(shape) - len(call.axes):
+        return f"they normalise trailing axes, but `axis` is {call.axes} for x of rank {len(shape)}"
+    dtypes = {name: x.dtype for name, x in call.operands.items()}
+    for name, dtype in (dtypes | {"out_dtype": call.options.y_dtype}).items():
+        if dtype == jnp.float64:
+            return f"they take float32, float16 and bfloat16, but `{name}` is float64"
+    rows, width = math.prod(shape[: call.axes[0]]), math.prod(shape[call.axes[0] :])
+    return kernels.obstacle(call.options, rows, width, target)
+
+
+def _as_rows(operand: jax.Array, normalised: tuple[int, ...]) -> jax.Array:
+    """Merges the normalised axes into one, of full width or of width 1."""
+    leading, trailing = operand.shape[: -len(normalised)], operand.shape[-len(normalised) :]
+    if math.prod(trailing) != 1 and trailing != normalised:
+        # Widened first, so that its gradient is summed over the new copies in float32.
+        operand = jnp.broadcast_to(operand.astype(jnp.float32), leading + normalised)
+    return operand.reshape(*leading, math.prod(operand.shape[len(leading) :]))
+
+
+@dataclasses.dataclass(frozen=True)
+class _RowOperation(Operation):
+    options: RowNormOptions
+
+    def axes(self, name: str) -> tuple[Label, ...]:
+        return (None,) if name in _STATS else ("width",)
+
+
+class _Forward(_RowOperation):
+    def launch(self, inputs: Arrays, results: Shapes, target: Target) -> Arrays:
+        return kernels.forward(self.options, inputs, results, target)
+
+    def reference(self, inputs: Arrays) -> Arrays:
+        return reference.row_norm(self.options, inputs, Average((-1,)))
+
+    def backward(self, inputs: Arrays, results: Arrays, wanted: Sequence[str]) -> Backward:
+        # The statistics are not saved: the kernel has the row in registers, and recomputes them.
+        needed = ["weight", "gate", "out_gate"]
+        if "gate" in wanted:
+            needed += ["x", "pre_bias"]
+        if "out_gate" in wanted:
+            needed += ["bias"]
+        saved = {name: inputs[name] for name in needed if name in inputs}
+        return Backward(_Backward(self.options), {"h": results.get("h", inputs["x"]), **saved})
+
+
+class _Backward(_RowOperation):
+    def launch(self, inputs: Arrays, results: Shapes, target: Target) -> Arrays:
+        return kernels.backward(self.options, _with_d_y(inputs), results, target)
+
+    def reference(self, inputs: Arrays) -> Arrays:
+        return reference.gradients(self.options, _with_d_y(inputs), Average((-1,)))
+
+
+def _with_d_y(inputs: Arrays) -> Arrays:
+    return inputs if "d_y" in inputs else {"d_y": jnp.zeros_like(inputs["h"]), **inputs}

@@ -1,0 +1,115 @@
+"""The arithmetic of the row norms, on checked operands."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallasnorm._types import Arrays, RowNormOptions
+
+
+@dataclasses.dataclass(frozen=True)
+class Average:
+    """A mean over some axes; optionally over a mask's elements alone, and across devices."""
+
+    axes: tuple[int, ...]
+    mask: jax.Array | None = None
+    axis_name: Hashable | None = None
+    axis_index_groups: Sequence[Sequence[int]] | None = None
+
+    def __call__(self, values: jax.Array) -> jax.Array:
+        mean = jnp.mean(values, self.axes, keepdims=True, where=self.mask)
+        if self.axis_name is None:
+            return mean
+        return lax.pmean(mean, self.axis_name, axis_index_groups=self.axis_index_groups)
+
+
+def row_norm(options: RowNormOptions, operands: Arrays, average: Average) -> Arrays:
+    """Gives y and, as `options` ask, h and the statistics. These keep the normalised axes."""
+    dtypes = [options.y_dtype, *(operand.dtype for operand in operands.values())]
+    exact = jnp.float64 if np.dtype(jnp.float64) in dtypes else jnp.float32
+    values = {name: operand.astype(exact) for name, operand in operands.items()}
+    results = {}
+
+    h = add(values)
+    if options.h_dtype is not None:
+        h = _round_to(h, options.h_dtype)
+        results["h"] = h.astype(options.h_dtype)
+
+    y, stats = normalise(options, h, values, average)
+    if options.return_stats:
+        results.update(stats)
+    if options.bounds is not None:
+        y = jnp.clip(y * values["out_scale"], *options.bounds)
+        if options.y_dtype == jnp.int8:
+            ties = lax.RoundingMethod
+            away = options.rounding == "half_away"
+            y = lax.round(y, ties.AWAY_FROM_ZERO if away else ties.TO_NEAREST_EVEN)
+    return {"y": y.astype(options.y_dtype), **results}
+
+
+def add(values: Arrays) -> jax.Array:
+    """`residual + gate * (x + pre_bias)`."""
+    h = values["x"]
+    if "pre_bias" in values:
+        h = h + values["pre_bias"]
+    if "gate" in values:
+        h = h * values["gate"]
+    if "residual" in values:
+        h = h + values["residual"]
+    return h
+
+
+def normalise(
+    options: RowNormOptions, h: jax.Array, values: Arrays, average: Average
+) -> tuple[jax.Array, Arrays]:
+    """`out_gate * ((weight_offset + weight) * normalise(h) + bias)`, and the statistics."""
+    stats = {}
+    if options.centred:
+        stats["mean"] = average(h)
+        h = h - stats["mean"]
+    stats["rstd"] = lax.rsqrt(average(h * h) + options.epsilon)
+    y = h * stats["rstd"]
+    if "weight" in values:
+        y = y * (values["weight"] + options.weight_offset)
+    if "bias" in values:
+        y = y + values["bias"]
+    if "out_gate" in values:
+        y = y * values["out_gate"]
+    return y, stats
+
+
+def gradients(options: RowNormOptions, operands: Arrays, average: Average) -> Arrays:
+    """What the backward kernel computes from h, `d_y` and `d_h`, before any sum over the rows."""
+    expanded = jnp.broadcast_arrays(*(operand.astype(jnp.float32) for operand in operands.values()))
+    values = dict(zip(operands, expanded, strict=True))
+    # An operand that is absent, or was not saved, is one that no wanted gradient depends on.
+    values = (
+        dict.fromkeys(("x", "residual", "pre_bias", "bias"), jnp.zeros_like(values["h"])) | values
+    )
+
+    _, pull_y = jax.vjp(lambda v: normalise(options, v["h"], v, average)[0], values)
+    [from_y] = pull_y(values["d_y"])
+    _, pull_h = jax.vjp(add, values)
+    [from_h] = pull_h(from_y["h"] + values.get("d_h", 0.0))
+    added = ("x", "residual", "pre_bias", "gate")
+    return {name: (from_h if name in added else from_y)[name] for name in values}
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _round_to(values: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The nearest values that `dtype` holds. The gradient passes unrounded."""
+    if values.dtype == dtype:
+        return values
+    # Without the barrier XLA may cancel the two casts, and normalise an h that nobody saw.
+    return lax.optimization_barrier(values.astype(dtype)).astype(values.dtype)
+
+
+@_round_to.defjvp
+def _(dtype: np.dtype, primals: Any, tangents: Any) -> Any:
+    return _round_to(*primals, dtype), *tangents

@@ -1,0 +1,1 @@
+"""Internal: what makes any kernel behave under `grad`, `vmap` and sharding, written once."""

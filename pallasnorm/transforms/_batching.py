@@ -1,0 +1,31 @@
+"""`vmap`: the mapped axis becomes one more batch axis of the same launch."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from pallasnorm.transforms._call import Call
+from pallasnorm.transforms._sharding import bind
+
+
+def fold(
+    inputs: Sequence[jax.Array], mapped_axes: Sequence[int | None], *, call: Call
+) -> tuple[list[jax.Array], list[int]]:
+    # Leave the axis where the largest input has it, if that is among the batch axes: moving it
+    # would copy that input.
+    mapped = [(x, axis) for x, axis in zip(inputs, mapped_axes, strict=True) if axis is not None]
+    _, position = max(mapped, key=lambda pair: pair[0].size)
+    if position > call.batch_rank(inputs) - (mapped_axes[0] is not None):
+        position = 0
+
+    folded = [
+        jnp.expand_dims(x, position) if axis is None else jnp.moveaxis(x, axis, position)
+        for x, axis in zip(inputs, mapped_axes, strict=True)
+    ]
+    results = tuple(
+        dataclasses.replace(result, summed=tuple(a + (a >= position) for a in result.summed))
+        for result in call.results
+    )
+    return bind(call.replace(results=results), folded), [position] * len(results)

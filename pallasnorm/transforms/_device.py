@@ -1,0 +1,56 @@
+"""Runs a call on the arrays of one device: in the kernel, the interpreter or the reference."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from pallasnorm.transforms._call import Call
+
+# The interpreter's simulated memory is global to the process.
+_INTERPRETER_LOCK = threading.Lock()
+
+
+def run(call: Call, inputs: Sequence[jax.Array], *, on_cuda: bool) -> list[jax.Array]:
+    if call.target.interpret:
+        # A callback hides the interpreter's ordered effects, which most transformations refuse.
+        interpret = functools.partial(_interpret, call)
+        return list(jax.pure_callback(interpret, call.result_shapes(inputs), *inputs))
+    if on_cuda:
+        return _launch(call, *inputs)
+    if call.or_reference:
+        return call.reference(*inputs)
+    raise ValueError(
+        '`implementation="pallas"` needs an NVIDIA GPU, but this call is being compiled for another '
+        'kind of device. Pass `None` to use the reference there, or `"interpret"` to run the '
+        "kernels in the interpreter."
+    )
+
+
+@contextlib.contextmanager
+def _default_numerics() -> Iterator[None]:
+    """Kernel bodies index with int32 and must not depend on the user's promotion rules."""
+    with (
+        jax.enable_x64(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
+# One `jit` for all call sites, so that a model's hundred norms are traced and compiled once.
+@functools.partial(jax.jit, static_argnums=0)
+def _launch(call: Call, *inputs: jax.Array) -> list[jax.Array]:
+    shapes = call.name_results(call.result_shapes(inputs))
+    with _default_numerics():
+        results = call.operation.launch(call.name_inputs(inputs), shapes, call.target)
+    return [results[name] for name in shapes]
+
+
+def _interpret(call: Call, *inputs: jax.Array) -> list[np.ndarray]:
+    arrays = [np.asarray(x) for x in inputs]
+    with _INTERPRETER_LOCK, _default_numerics(), jax.default_device("cpu"), jax.set_mesh(None):
+        return [np.asarray(result) for result in _launch(call, *arrays)]

@@ -1,0 +1,37 @@
+"""The primitive through which every kernel is called. The other modules here give it its rules.
+
+It stands outside the `jax.custom_vjp`, so that `vmap` folds into the kernel before `grad` sees it.
+The other way round, a shared weight would get a gradient for each example, summed afterwards.
+"""
+
+import functools
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import partial_eval
+
+from pallasnorm.transforms._call import Call
+
+kernel_p = Primitive("pallasnorm_kernel")
+kernel_p.multiple_results = True
+
+
+@kernel_p.def_impl
+@functools.partial(jax.jit, static_argnames="call")
+def _run_eagerly(*inputs: jax.Array, call: Call) -> list[jax.Array]:
+    return list(kernel_p.bind(*inputs, call=call))
+
+
+def _drop_unused_results(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    """XLA cannot prune a kernel, so ask it only for the results that the program reads."""
+    if not any(used):
+        return [False] * len(equation.invars), None
+    call = equation.params["call"]
+    results = tuple(result for result, keep in zip(call.results, used, strict=True) if keep)
+    variables = [variable for variable, keep in zip(equation.outvars, used, strict=True) if keep]
+    pruned = equation.replace(outvars=variables, params={"call": call.replace(results=results)})
+    return [True] * len(equation.invars), pruned
+
+
+partial_eval.dce_rules[kernel_p] = _drop_unused_results
