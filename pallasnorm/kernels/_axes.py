@@ -44,6 +44,12 @@ def replace[T](values: Iterable[T], axis: int, value: T) -> tuple[T, ...]:
     return tuple(value if i == axis else old for i, old in enumerate(values))
 
 
+def plane(ref: Any, index: Sequence[Any], axis: int) -> Any:
+    """The view of `ref` along `axis` and its last axis, at `index` on the others if it has them."""
+    at = [0 if size == 1 else i for size, i in zip(ref.shape[:-1], index, strict=True)]
+    return ref.at[replace(at, axis, slice(None))]
+
+
 def unravel(index: jax.Array, sizes: Sequence[int]) -> tuple[jax.Array, ...]:
     """The row-major coordinates of `index`."""
     coordinates = []

@@ -10,15 +10,26 @@ class Target:
 
     Attributes:
       multiprocessors: How many SMs a grid must fill.
-      hopper: Whether the card has clusters, bulk prefetch and float8 (compute capability 9 and up).
+      shared_bytes: The most shared memory that a block may have.
+      hopper: Whether the card has clusters and float8 (compute capability 9 and up).
       warpgroups: Whether a row may be shared among several warpgroups.
       interpret: Whether the kernel runs in Pallas's GPU interpreter.
     """
 
     multiprocessors: int
+    shared_bytes: int = 227 * 1024
     hopper: bool = True
     warpgroups: bool = True
     interpret: bool = False
+
+    def clusters(self, size: int) -> int:
+        """How many clusters surely run at once, at one block an SM.
+
+        A cluster lies within a GPC, and GPCs have any even number of SMs. An H100 runs 30 clusters
+        of 4 at once; 32 take two waves.
+        """
+        usable = self.multiprocessors if size <= 2 else self.multiprocessors * 10 // 11
+        return max(usable // size, 1) if size <= 4 else max((usable - size) // size, 1)
 
 
 H100 = Target(multiprocessors=132)
@@ -32,4 +43,9 @@ INTERPRETER = Target(multiprocessors=2, warpgroups=False, interpret=True)
 def of_device(device: Any) -> Target | None:
     """The target for an NVIDIA GPU, or `None` if it is older than Ampere."""
     major = int(device.compute_capability.split(".")[0])
-    return Target(multiprocessors=device.core_count, hopper=major >= 9) if major >= 8 else None
+    if major < 8:
+        return None
+    if major in (9, 10):
+        return Target(multiprocessors=device.core_count)
+    # The least that any card since Ampere has.
+    return Target(multiprocessors=device.core_count, shared_bytes=99 * 1024, hopper=major > 8)

@@ -36,7 +36,7 @@ def run(
     if options.h_dtype is not None:
         dtypes["h"] = options.h_dtype
     if options.return_stats:
-        dtypes |= dict.fromkeys(_STATS if options.centred else ["rstd"], _FLOAT32)
+        dtypes |= dict.fromkeys(_Forward(options).statistics(), _FLOAT32)
     rows = {name: _as_rows(operand, shape[first:]) for name, operand in call.operands.items()}
     results = apply(_Forward(options), rows, dtypes)
     stats_shape = shape[:first] + (1,) * len(call.axes)
@@ -85,14 +85,17 @@ class _Forward(_RowOperation):
     def reference(self, inputs: Arrays) -> Arrays:
         return reference.row_norm(self.options, inputs, Average((-1,)))
 
+    def statistics(self) -> tuple[str, ...]:
+        return _STATS if self.options.centred else ("rstd",)
+
     def backward(self, inputs: Arrays, results: Arrays, wanted: Sequence[str]) -> Backward:
-        # The statistics are not saved: the kernel has the row in registers, and recomputes them.
         needed = ["weight", "gate", "out_gate"]
         if "gate" in wanted:
             needed += ["x", "pre_bias"]
         if "out_gate" in wanted:
             needed += ["bias"]
         saved = {name: inputs[name] for name in needed if name in inputs}
+        saved |= {name: results[name] for name in self.statistics()}
         return Backward(_Backward(self.options), {"h": results.get("h", inputs["x"]), **saved})
 
 

@@ -30,7 +30,7 @@ class Average:
 
 
 def row_norm(options: RowNormOptions, operands: Arrays, average: Average) -> Arrays:
-    """Gives y and, as `options` ask, h and the statistics. These keep the normalised axes."""
+    """Gives y, h if `options` ask for it, and the statistics, which keep the normalised axes."""
     dtypes = [options.y_dtype, *(operand.dtype for operand in operands.values())]
     exact = jnp.float64 if np.dtype(jnp.float64) in dtypes else jnp.float32
     values = {name: operand.astype(exact) for name, operand in operands.items()}
@@ -42,15 +42,13 @@ def row_norm(options: RowNormOptions, operands: Arrays, average: Average) -> Arr
         results["h"] = h.astype(options.h_dtype)
 
     y, stats = normalise(options, h, values, average)
-    if options.return_stats:
-        results.update(stats)
     if options.bounds is not None:
         y = jnp.clip(y * values["out_scale"], *options.bounds)
         if options.y_dtype == jnp.int8:
             ties = lax.RoundingMethod
             away = options.rounding == "half_away"
             y = lax.round(y, ties.AWAY_FROM_ZERO if away else ties.TO_NEAREST_EVEN)
-    return {"y": y.astype(options.y_dtype), **results}
+    return {"y": y.astype(options.y_dtype), **results, **stats}
 
 
 def add(values: Arrays) -> jax.Array:

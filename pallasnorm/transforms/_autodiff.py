@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
+import numpy as np
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -28,7 +29,10 @@ def _with_fused_backward(call: Call, *inputs: jax.Array) -> list[jax.Array]:
 
 def _forward(call: Call, *primals: CustomVJPPrimal) -> tuple[list[jax.Array], _Saved]:
     inputs = [primal.value for primal in primals]
-    results = bind(call.replace(fused_backward=False), inputs)
+    asked = {result.name for result in call.results}
+    extra = [Result(n, np.dtype(np.float32)) for n in call.operation.statistics() if n not in asked]
+    saving = call.replace(results=(*call.results, *extra), fused_backward=False)
+    results = bind(saving, inputs)
     sizes = call.sizes(inputs)
     gradients = []
     for name, primal in call.name_inputs(primals).items():
@@ -37,9 +41,9 @@ def _forward(call: Call, *primals: CustomVJPPrimal) -> tuple[list[jax.Array], _S
             broadcast = tuple(axis for axis, (label, size) in axes if size == 1 and label in sizes)
             gradients.append(Result(name, primal.value.dtype, broadcast))
     backward = call.operation.backward(
-        call.name_inputs(inputs), call.name_results(results), [g.name for g in gradients]
+        call.name_inputs(inputs), saving.name_results(results), [g.name for g in gradients]
     )
-    return results, _Saved(backward, tuple(gradients))
+    return results[: len(call.results)], _Saved(backward, tuple(gradients))
 
 
 def _backward(call: Call, saved: _Saved, cotangents: Sequence[Any]) -> tuple[Any, ...]:

@@ -34,6 +34,10 @@ class Operation(abc.ABC):
     def reference(self, inputs: Arrays) -> Arrays:
         """Computes every result in `jax.numpy`, before any such sum."""
 
+    def statistics(self) -> tuple[str, ...]:
+        """The float32 results that `backward` needs, whether or not the caller asks for them."""
+        return ()
+
     def backward(self, inputs: Arrays, results: Arrays, wanted: Sequence[str]) -> "Backward":
         """The fused backward pass for the inputs in `wanted`. A backward pass itself needs none."""
         raise NotImplementedError

@@ -1,19 +1,16 @@
 """The forward kernel: a tile of rows goes from global memory to registers and back, once."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from pallasnorm._types import Arrays, RowNormOptions, Shapes
-from pallasnorm.kernels import _axes, _simt
+from pallasnorm.kernels import _axes
 from pallasnorm.kernels._row_norm import tiling as tilings
 from pallasnorm.kernels._row_norm.cursor import Cursor
-from pallasnorm.kernels._simt import Machine, Ref
+from pallasnorm.kernels._row_norm.walk import Walk, launch
+from pallasnorm.kernels._simt import Ref
 from pallasnorm.kernels._target import Target
-
-_ADDED = ("x", "pre_bias", "gate", "residual")
 
 # The float32 just below one half. Adding one half itself would round this very number up to 1.
 _ALMOST_HALF = 0.5 - 2.0**-25
@@ -24,52 +21,39 @@ def forward(options: RowNormOptions, inputs: Arrays, results: Shapes, target: Ta
     if 0 in _axes.full_shape(inputs):
         return {name: jnp.zeros_like(result) for name, result in results.items()}
 
+    def body(walk: Walk, outputs_gmem: dict[str, Ref], _: None) -> None:
+        walk.fold(lambda at, values, _: _normalise(options, at, values, outputs_gmem), None)
+
     operands, outputs = _axes.merge_leading(inputs, results)
-    shape = _axes.full_shape(operands)
-    axis, tiling = tilings.for_forward(options, operands, target)
-    blocks = _axes.replace(shape[:-1], axis, _axes.cdiv(shape[axis], tiling.rows))
-
-    def kernel(
-        machine: Machine, operands_gmem: dict[str, Ref], outputs_gmem: dict[str, Ref], _: None
-    ) -> None:
-        at = Cursor(machine, tiling, shape, axis, _axes.unravel(machine.block, blocks))
-        _normalise_tile(options, at, operands_gmem, outputs_gmem)
-
+    tiling = tilings.for_forward(options, operands, target)
     name = "layer_norm_forward" if options.centred else "rms_norm_forward"
-    grid = tiling.grid(math.prod(blocks))
-    computed = _simt.launch(kernel, operands, outputs, grid=grid, target=target, name=name)
+    computed = launch(body, operands, outputs, tiling, target, name=name)
     return {name: computed[name].reshape(result.shape) for name, result in results.items()}
 
 
-def _normalise_tile(
-    options: RowNormOptions, at: Cursor, operands_gmem: dict[str, Ref], outputs_gmem: dict[str, Ref]
+def _normalise(
+    options: RowNormOptions, at: Cursor, values: Arrays, outputs_gmem: dict[str, Ref]
 ) -> None:
-    # All loads start before anything waits, so that a block pays the latency of memory once.
-    order = sorted(operands_gmem, key=lambda name: name not in _ADDED)
-    loaded = {name: at.load(operands_gmem[name]) for name in order}
-    at.machine.join_team()
-
-    def operand(name: str) -> jax.Array:
-        return loaded[name].astype(jnp.float32)
-
-    h = operand("x")
-    if "pre_bias" in loaded:
-        h += operand("pre_bias")
-    if "gate" in loaded:
-        h *= operand("gate")
-    if "residual" in loaded:
-        h += operand("residual")
+    h = values["x"]
+    if "pre_bias" in values:
+        h = at.zero_padding(h + values["pre_bias"])
+    if "gate" in values:
+        h *= values["gate"]
+    if "residual" in values:
+        h += values["residual"]
     if options.h_dtype is not None:
         h = h.astype(options.h_dtype)
         if "h" in outputs_gmem:
             at.store(outputs_gmem["h"], h)
-        h = h.astype(jnp.float32)
+        h = at.machine.widen(at.tile, h)
 
-    stats = {}
+    stats, width = {}, at.shape[-1]
     if options.centred:
-        h, stats["mean"] = at.centre(h)
-    [variance] = at.row_means([h * h], round=1)
-    stats["rstd"] = lax.rsqrt(variance + options.epsilon)
+        [total] = at.row_sums([h], round=0)
+        stats["mean"] = total / width  # A true division: a constant row must centre to zero.
+        h = at.zero_padding(h - at.tile.spread(stats["mean"]))
+    [squares] = at.row_sums([h * h], round=1)
+    stats["rstd"] = lax.rsqrt(squares * (1 / width) + options.epsilon)
     for name, value in stats.items():
         if name in outputs_gmem:
             at.store_per_row(outputs_gmem[name], value)
@@ -77,17 +61,15 @@ def _normalise_tile(
         return
 
     y = h * at.tile.spread(stats["rstd"])
-    if "weight" in loaded:
-        weight = operand("weight")
-        y *= weight + options.weight_offset if options.weight_offset else weight
-    if "bias" in loaded:
-        y += operand("bias")
-    if "out_gate" in loaded:
-        y *= operand("out_gate")
+    if "weight" in values:
+        y *= values["weight"] + options.weight_offset if options.weight_offset else values["weight"]
+    if "bias" in values:
+        y += values["bias"]
+    if "out_gate" in values:
+        y *= values["out_gate"]
     if options.bounds is not None:
-        y = _quantise(
-            options, lax.clamp(options.bounds[0], y * operand("out_scale"), options.bounds[1])
-        )
+        low, high = options.bounds
+        y = _quantise(options, lax.clamp(low, y * values["out_scale"], high))
     at.store(outputs_gmem["y"], y)
 
 

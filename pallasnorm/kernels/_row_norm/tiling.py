@@ -2,43 +2,73 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from pallasnorm._types import Arrays, RowNormOptions, Shapes
-from pallasnorm.kernels._axes import cdiv, full_shape
-from pallasnorm.kernels._simt import LANES, Grid, Tile
+from pallasnorm.kernels._axes import cdiv, full_shape, replace
+from pallasnorm.kernels._simt import LANES, WARP, Grid, Tile
 from pallasnorm.kernels._target import Target
 
 MAX_WIDTH = 65536
 MAX_WIDTH_WITHOUT_CLUSTERS = 8192
 MAX_ROWS = 2**31 - 2**24
-_MAX_CLUSTER = 8
-_BLOCK_WARPGROUPS = 4
+
+# What an SM should have on its way from DRAM. Half of it starves an H200; twice costs 5 to 10%.
+_BYTES_IN_FLIGHT = 24 * 1024
+# How far ahead blocks prefetch: about what the card reads in one round trip to DRAM.
+_PREFETCH_BYTES = 3 << 20
+_BLOCK_WARPGROUPS = 4  # With more, a lane gets under 128 registers.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tiling:
+    """Who holds which elements.
+
+    Attributes:
+      tile: What a team holds at a time. Its lanes are those of the whole team.
+      cluster: Blocks that a team spans.
+      teams: Teams in a block, each with rows of its own.
+      axis: The leading axis along which a tile's rows run.
+      splits: Blocks along that axis. Each takes every `splits`-th tile.
+      ahead: Steps by which a block fetches ahead; 0 where it has one tile and no loop.
+      blocks_ahead: A block with one tile prefetches that of the block this much later.
+    """
+
     tile: Tile
-    team_warpgroups: int = 1
     cluster: int = 1
     teams: int = 1
+    axis: int = 0
     splits: int = 1
-    prefetch: int = 0
-    mode: str = ""
+    ahead: int = 0
+    blocks_ahead: int = 0
 
     @property
-    def block_columns(self) -> int:
-        return self.tile.columns * self.team_warpgroups
+    def team_warpgroups(self) -> int:
+        """Warpgroups that a team has in each block."""
+        return cdiv(self.tile.lanes, LANES * self.cluster)
 
     @property
-    def columns(self) -> int:
-        return self.block_columns * self.cluster
+    def warpgroups(self) -> int:
+        return self.teams * self.team_warpgroups
 
     @property
     def rows(self) -> int:
+        """Rows that a block holds at a time."""
         return self.tile.rows * self.teams
+
+    @property
+    def stages(self) -> int:
+        """Tiles that a block keeps in shared memory."""
+        return self.ahead + 1 if self.ahead else 0
+
+    def tile_of(self, operand: tuple[int, ...], shape: tuple[int, ...]) -> Tile:
+        return self.tile if operand[-1] == shape[-1] else Tile(self.tile.lanes, 1, 1)
+
+    def blocks(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return replace(shape[:-1], self.axis, self.splits)
 
     def grid(self, blocks: int) -> Grid:
         return Grid(
@@ -61,57 +91,140 @@ def obstacle(options: RowNormOptions, rows: int, width: int, target: Target) -> 
     return None
 
 
-def _vector(width: int, dtypes: Iterable[np.dtype]) -> int:
-    return math.gcd(width, 16 // max(dtype.itemsize for dtype in dtypes))
-
-
-def _share_row(
-    width: int, vector: int, elements: int, max_warpgroups: int, target: Target
-) -> Tiling:
-    """The smallest team in which a lane holds no more than `elements`."""
-    needed = cdiv(width // vector, max(elements // vector, 1))
-    lanes = min(1 << (needed - 1).bit_length(), LANES)
-    warpgroups, cluster = cdiv(needed, LANES) if target.warpgroups else 1, 1
-    while target.hopper and cluster < _MAX_CLUSTER and warpgroups > max_warpgroups * cluster:
-        cluster *= 2
-    warpgroups = min(cdiv(warpgroups, cluster), _BLOCK_WARPGROUPS)
-    tile = Tile(lanes, cdiv(width, lanes * warpgroups * cluster * vector), vector)
-    return Tiling(tile=tile, team_warpgroups=warpgroups, cluster=cluster)
-
-
-def for_forward(options: RowNormOptions, operands: Arrays, target: Target) -> tuple[int, Tiling]:
-    *leading, width = full_shape(operands)
+def for_forward(options: RowNormOptions, operands: Arrays, target: Target) -> Tiling:
+    """The team depends on width and dtypes alone, so a row's result is the same in any batch."""
+    shape = full_shape(operands)
+    *leading, width = shape
     x = operands["x"].dtype
-    vector = _vector(width, [x, options.y_dtype, options.h_dtype or x])
-    tiling = _share_row(
-        width, vector, min(4 * vector if vector > 2 else 16, max(width // 8, 16)), 2, target
-    )
+    teams = list(_teams(width, [x, options.y_dtype, options.h_dtype or x], target))
+    # One wide LayerNorm row fills an SM, which would idle through two exchanges and a launch for
+    # each. A loop that fetches ahead gains 15%. Everywhere else, a block a tile is 5% faster.
+    loops = options.centred and width > 8192 and x.itemsize == 2 and width % 2 == 0
+
+    def cost(team: Tiling) -> tuple[float, ...]:
+        tile = team.tile
+        instructions = tile.lanes * (60 + 10 * tile.elements + 8 * tile.vectors)
+        if loops:
+            excess = max(24 + 3 * tile.elements - _register_limit(team), 0)
+            return excess, team.cluster, instructions * (1 if team.warpgroups > 2 else 2)
+        if tile.vector == 1 and team.cluster == 1 and team.warpgroups == _BLOCK_WARPGROUPS:
+            return max(tile.elements // 2, 32), instructions
+        # Up to 32 elements and two warpgroups, several blocks share an SM and hide each other's waits.
+        crowding = 1.3 if team.warpgroups > 2 else 1
+        return max(tile.elements, 32), instructions * crowding * (1.2 if team.cluster > 1 else 1)
+
+    team = min((team for team in teams if team.cluster != 3), key=cost)
     axis = min(
-        reversed(range(len(leading))), key=lambda a: cdiv(leading[a], tiling.rows) / leading[a]
+        reversed(range(len(leading))), key=lambda a: cdiv(leading[a], team.rows) / leading[a]
     )
-    return axis, tiling
+    tiles = cdiv(leading[axis], team.rows)
+    row_bytes = _streamed_bytes(operands, axis)
+    if loops:
+        groups = math.prod(leading) // leading[axis]
+        splits = min(cdiv(target.clusters(team.cluster), groups), tiles)
+        looping = _looping(dataclasses.replace(team, axis=axis), splits, tiles, row_bytes)
+        if _shared_bytes(looping, operands) <= target.shared_bytes:
+            return looping
+    is_large = row_bytes * math.prod(leading) > 4 * _PREFETCH_BYTES
+    blocks_ahead = cdiv(_PREFETCH_BYTES, row_bytes * team.rows) if is_large else 0
+    return dataclasses.replace(team, axis=axis, splits=tiles, blocks_ahead=blocks_ahead)
 
 
 def for_backward(operands: Arrays, results: Shapes, sums: int, axis: int, target: Target) -> Tiling:
+    """The fastest tiling by a rough model, of those whose registers and buffers fit."""
     shape = full_shape(operands)
     *leading, width = shape
-    vector = _vector(
-        width,
-        [x.dtype for x in (*operands.values(), *results.values()) if x.shape == shape]
-        or [np.dtype("f")],
-    )
-    registers = 2 + sums + len(operands)
-    tiling = _share_row(width, vector, 16 if registers <= 7 else 8, _BLOCK_WARPGROUPS, target)
     groups = math.prod(leading) // leading[axis]
-    tiles = cdiv(leading[axis], tiling.rows)
-    blocks = target.multiprocessors // tiling.cluster
-    if tiling.cluster > 2:
-        blocks = max(blocks * 10 // 11, 1)
-    teams = _BLOCK_WARPGROUPS // tiling.team_warpgroups if target.warpgroups else 1
-    if groups > 8 and blocks // groups * groups < 0.9 * blocks:
-        blocks, teams = blocks * teams, 1
-    splits = min(max(blocks // groups, 1), tiles)
-    teams = min(teams, cdiv(tiles, splits))
-    splits = min(splits, cdiv(tiles, teams))
-    prefetch = int(target.hopper and tiles > splits * teams)
-    return dataclasses.replace(tiling, teams=teams, splits=splits, prefetch=prefetch)
+    row_bytes = _streamed_bytes(operands, axis)
+    live = sums + sum(x.shape[-1] == width for x in operands.values())
+    arrays: list[Any] = [*operands.values(), *results.values()]
+    dtypes = [x.dtype for x in arrays if x.shape == shape] or [np.dtype(np.float32)]
+
+    def tilings() -> Iterator[Tiling]:
+        for team in _teams(width, dtypes, target):
+            alone = team.cluster > 1 or not target.warpgroups
+            for teams in range(1, 1 + (1 if alone else _BLOCK_WARPGROUPS // team.warpgroups)):
+                block = dataclasses.replace(team, teams=teams, axis=axis)
+                tiles = cdiv(leading[axis], block.rows)
+                for waves in (1, 2, 4) if groups > 1 else (1,):
+                    splits = min(max(waves * target.clusters(team.cluster) // groups, 1), tiles)
+                    paired = block.warpgroups == 1 and groups * splits > target.multiprocessors
+                    yield _looping(block, splits, tiles, row_bytes * (2 if paired else 1))
+
+    def cost(tiling: Tiling) -> tuple[float, ...]:
+        tile = tiling.tile
+        registers = 36 + tile.elements * (live + 0.5 + (tile.vector == 1) / 2)
+        shared = _shared_bytes(tiling, operands) + 4 * tiling.rows * tile.columns * (
+            tiling.rows > 1
+        )
+        steps = cdiv(leading[axis], tiling.rows * tiling.splits)
+        waves = cdiv(groups * tiling.splits, target.clusters(tiling.cluster))
+        return (
+            shared > target.shared_bytes - 8192,
+            max(registers - _register_limit(tiling), 0),
+            _backward_cycles(tiling, live, row_bytes, steps, waves),
+        )
+
+    return min(tilings(), key=cost)
+
+
+def _backward_cycles(tiling: Tiling, live: int, row_bytes: int, steps: int, waves: int) -> float:
+    """Fitted to sweeps on an H100 and an H200. `live` counts the tiles that a lane holds."""
+    tile = tiling.tile
+    exchange = 900 if tiling.cluster > 1 else 500 if tile.lanes > WARP else 350
+    issue = 80 + (3 * live - 2) * tile.elements + 3 * live * tile.vectors
+    # Two blocks of one warpgroup always fit on an SM, and hide each other's waits.
+    overlap = 2 if tiling.warpgroups == 1 and waves > 1 else 1
+    compute = (
+        exchange / min(overlap * tiling.teams, 2) + max(tiling.warpgroups, 1.6 / overlap) * issue
+    )
+    step_bytes = row_bytes * tiling.rows / tiling.cluster
+    memory = step_bytes * 1.5 / 16  # An SM's share of DRAM is 16 bytes a cycle.
+    if step_bytes > 1.5 * _BYTES_IN_FLIGHT:
+        memory *= 1.05
+    ends = 3000 / overlap + 10 * tile.elements * tiling.warpgroups
+    if tiling.rows == 1 and tile.vector == 8:
+        ends += 1000  # The partial row leaves in half sectors.
+    return waves * (steps * (max(memory, compute) + 0.2 * compute) + ends)
+
+
+def _teams(width: int, dtypes: Iterable[np.dtype], target: Target) -> Iterator[Tiling]:
+    """Every team that could share a row, with vectors of 16 and of 8 bytes where those divide it."""
+    itemsize = max(dtype.itemsize for dtype in dtypes)
+    widest = math.gcd(width, 16 // itemsize)
+    sizes = [(1 << bit, 1) for bit in range(LANES.bit_length())]
+    if target.warpgroups:
+        clusters = (1, 2, 3, 4, 8) if target.hopper else (1,)
+        counts = range(1, _BLOCK_WARPGROUPS + 1)
+        sizes += [(LANES * n * c, c) for c in clusters for n in counts if n * c > 1]
+    for vector in (widest, widest // 2) if widest * itemsize == 16 else (widest,):
+        # With fewer lanes, an access would touch many cache lines and use little of each.
+        fewest = min(8 if vector * itemsize >= 8 else 16, cdiv(width, vector))
+        for lanes, cluster in sizes:
+            if lanes >= fewest:
+                yield Tiling(tile=Tile.covering(width, lanes, vector), cluster=cluster)
+
+
+def _looping(block: Tiling, splits: int, tiles: int, row_bytes: int) -> Tiling:
+    step_bytes = cdiv(row_bytes * block.rows, block.cluster)
+    ahead = min(cdiv(_BYTES_IN_FLIGHT, max(step_bytes, 1)), 4, cdiv(tiles, splits) - 1)
+    return dataclasses.replace(block, splits=splits, ahead=ahead)
+
+
+def _register_limit(tiling: Tiling) -> int:
+    return min(512 // tiling.warpgroups // 8 * 8, 255)
+
+
+def _streamed_bytes(operands: Arrays, axis: int) -> int:
+    """What each further row along `axis` adds to the bytes read."""
+    return sum(x.shape[-1] * x.dtype.itemsize for x in operands.values() if x.shape[axis] > 1)
+
+
+def _shared_bytes(tiling: Tiling, operands: Arrays) -> int:
+    shape = full_shape(operands)
+    per_lane = sum(
+        tiling.tile_of(x.shape, shape).elements * x.dtype.itemsize
+        for x in operands.values()
+        if x.shape[tiling.axis] > 1
+    )
+    return tiling.stages * tiling.warpgroups * LANES * per_lane

@@ -10,10 +10,24 @@ from typing import Any
 from pallasnorm.kernels._simt.gpu import GpuMachine
 from pallasnorm.kernels._simt.interpreter import InterpretedMachine
 from pallasnorm.kernels._simt.machine import Grid, Machine, Ref
-from pallasnorm.kernels._simt.tile import LANES, WARP, Tile, lane_index
+from pallasnorm.kernels._simt.stream import Stream, stream_buffers
+from pallasnorm.kernels._simt.tile import LANES, WARP, Index, Place, Tile, lane_index
 from pallasnorm.kernels._target import Target
 
-__all__ = ["LANES", "WARP", "Grid", "Machine", "Ref", "Tile", "lane_index", "launch"]
+__all__ = [
+    "LANES",
+    "WARP",
+    "Grid",
+    "Index",
+    "Machine",
+    "Place",
+    "Ref",
+    "Stream",
+    "Tile",
+    "lane_index",
+    "launch",
+    "stream_buffers",
+]
 
 
 def launch(

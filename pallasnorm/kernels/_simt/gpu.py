@@ -1,5 +1,6 @@
 """The machine on a GPU: each operation is a few predicated PTX instructions."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,26 +10,45 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith
+from jax.typing import DTypeLike
 
 from pallasnorm._compat import mosaic_utils
 from pallasnorm.kernels._simt import ptx
 from pallasnorm.kernels._simt.machine import MAX_ROUNDS, WARPS, Grid, Machine, Ref
-from pallasnorm.kernels._simt.tile import LANES, PER_LANE, WARP, Tile, lane_index
+from pallasnorm.kernels._simt.tile import LANES, PER_LANE, WARP, Place, Tile, lane_index
 
 _REF = plgpu.RefType()
+_PLACE = (_REF, PER_LANE, PER_LANE)
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 _FIRST_TEAM_BARRIER = 1  # Named barrier 0 is the block's.
-KNOBS = dict(load="ld.global.nc.L1::no_allocate", store="st.global", prefetch="bulk")
 
 
-def _vectors(tile: Tile, ref: Any, rows: Any, columns: Any) -> Iterator[tuple[Any, int, Any]]:
-    """For each of this lane's vectors: a pointer, an offset in bytes, and whether it is in `ref`."""
-    height, width = ref.type.shape
+def _masks(place: Place, shape: Sequence[int], row: Any, column: Any) -> Iterator[Any]:
+    """Whether each of a lane's vectors lies inside `shape`; `None` where it surely does."""
+    height, width = shape
+    in_rows = [] if place.row_limit <= height else [ptx.below(row, height)]
+    for start in range(0, place.tile.columns, place.tile.stride):
+        tests = in_rows
+        if start + place.column_limit > width:
+            tests = [*in_rows, ptx.below(column, width - start)]
+        yield functools.reduce(arith.andi, tests) if tests else None
+
+
+def _vectors(place: Place, ref: Any, rows: Any, columns: Any) -> Iterator[tuple[Any, int, Any]]:
+    """For each of a lane's vectors: a pointer, an offset in bytes, and its mask."""
     row, column = ptx.scalar(rows), ptx.scalar(columns)
     pointer = ptx.address(ref, row, column)
-    for start in range(0, tile.columns, tile.stride):
-        inside = arith.andi(ptx.below(row, height), ptx.below(column, width - start))
-        yield pointer, start * mgpu.bytewidth(ref.type.element_type), inside
+    stride = place.tile.stride * mgpu.bytewidth(ref.type.element_type)
+    for i, inside in enumerate(_masks(place, ref.type.shape, row, column)):
+        yield pointer, i * stride, inside
+
+
+def _tile_type(tile: Tile, dtype: DTypeLike) -> Any:
+    return plgpu.ShapeDtypeStruct(tile.shape, dtype, tile.layout)
+
+
+def _emit(code: str, **options: Any) -> None:
+    plgpu.inline_mgpu()(lambda _: ptx.emit(code, **options))()
 
 
 class GpuMachine(Machine):
@@ -58,97 +78,85 @@ class GpuMachine(Machine):
         )
         return call(inputs)[0]
 
-    def load(
-        self, tile: Tile, ref: Ref, rows: jax.Array, columns: jax.Array, *, once: bool = False
-    ) -> jax.Array:
-        @plgpu.inline_mgpu(
-            arg_types=(_REF, PER_LANE, PER_LANE),
-            return_type=plgpu.ShapeDtypeStruct(tile.shape, ref.dtype, tile.layout),
-        )
+    def load(self, ref: Ref, place: Place) -> jax.Array:
+        tile = place.tile
+
+        @plgpu.inline_mgpu(arg_types=_PLACE, return_type=_tile_type(tile, ref.dtype))
         def load(_: Any, ref: Any, rows: Any, columns: Any) -> Any:
             vector_type = ir.VectorType.get((tile.vector,), ref.type.element_type)
-            # Where one instruction reads only part of each sector, the next finds the rest in L1.
-            whole_sectors = mgpu.bitwidth(vector_type) in (64, 128)
-            if ptx.is_shared(ref):
-                opcode = "ld.shared"
-            else:
-                opcode = KNOBS["load"] if once and whole_sectors else "ld.global.nc"
+            # No cache hint: `L1::no_allocate` was up to 15% slower, and `.cs` no faster.
+            opcode = "ld.shared" if ptx.is_shared(ref) else "ld.global.nc"
             registers = [
                 ptx.load(opcode, pointer, offset, vector_type, inside)
-                for pointer, offset, inside in _vectors(tile, ref, rows, columns)
+                for pointer, offset, inside in _vectors(place, ref, rows, columns)
             ]
             return ptx.from_registers(registers, tile.layout, tile.shape)
 
-        return load(ref, rows, columns)
+        return load(ref, place.rows, place.columns)
 
-    def store(
-        self, tile: Tile, ref: Ref, rows: jax.Array, columns: jax.Array, value: jax.Array
-    ) -> None:
-        @plgpu.inline_mgpu(arg_types=(_REF, PER_LANE, PER_LANE, tile.layout))
+    def store(self, ref: Ref, place: Place, value: jax.Array) -> None:
+        @plgpu.inline_mgpu(arg_types=(*_PLACE, place.tile.layout))
         def store(_: Any, ref: Any, rows: Any, columns: Any, value: Any) -> None:
-            opcode = "st.shared" if ptx.is_shared(ref) else KNOBS["store"]
-            places = _vectors(tile, ref, rows, columns)
-            for (pointer, offset, inside), data in zip(places, value.registers.flat, strict=True):
+            opcode = "st.shared" if ptx.is_shared(ref) else "st.global"
+            vectors = _vectors(place, ref, rows, columns)
+            for (pointer, offset, inside), data in zip(vectors, value.registers.flat, strict=True):
                 ptx.store(opcode, pointer, offset, data, inside)
 
-        store(ref, rows, columns, value)
+        store(ref, place.rows, place.columns, value)
 
-    def prefetch(self, tile: Tile, ref: Ref, rows: jax.Array, columns: jax.Array) -> None:
-        size = ref.dtype.itemsize
-        if KNOBS["prefetch"] != "bulk":
-            step = KNOBS["prefetch"] // size
-            lines = Tile(tile.lanes, -(-tile.columns // (tile.lanes * step)), step)
-            lane = lane_index() & (tile.lanes - 1)
-            columns = columns + lane * (step - tile.vector)
+    def prefetch(self, ref: Ref, place: Place) -> None:
+        @plgpu.inline_mgpu(arg_types=_PLACE)
+        def prefetch(_: Any, ref: Any, rows: Any, columns: Any) -> None:
+            for pointer, offset, inside in _vectors(place, ref, rows, columns):
+                ptx.emit(f"prefetch.global.L2 [$0+{offset}];", pointer, predicate=inside)
 
-            @plgpu.inline_mgpu(arg_types=(_REF, PER_LANE, PER_LANE, PER_LANE))
-            def pf(_, ref, rows, columns, lane):
-                for i, (pointer, offset, inside) in enumerate(_vectors(lines, ref, rows, columns)):
-                    mine = ptx.below(ptx.scalar(lane), -(-tile.columns // step) - i * tile.lanes)
-                    ptx.emit(
-                        f"prefetch.global.L2 [$0+{offset}];",
-                        pointer,
-                        predicate=arith.andi(inside, mine),
-                    )
+        prefetch(ref, place.rows, place.columns)
 
-            pf(ref, rows, columns, lane)
-            return
-        length = jnp.minimum(ref.shape[1] - columns, tile.columns) * size
-        length = jnp.where(lane_index() & (tile.lanes - 1) == 0, length, 0)
+    def copy_async(self, ref: Ref, place: Place, smem: Ref, smem_place: Place) -> None:
+        size = place.tile.vector * ref.dtype.itemsize
 
-        @plgpu.inline_mgpu(arg_types=(_REF, PER_LANE, PER_LANE, PER_LANE))
-        def prefetch(_: Any, ref: Any, rows: Any, columns: Any, length: Any) -> None:
-            pointer, _, inside = next(_vectors(tile, ref, rows, columns))
-            ptx.emit(
-                """{ .reg .pred go; .reg .b64 start; .reg .b32 size;
-                and.b64 start, $0, -16; and.b32 size, $1, -16; setp.gt.and.s32 go, size, 0, $2;
-                @go cp.async.bulk.prefetch.L2.global [start], size; }""",
-                pointer,
-                ptx.scalar(length),
-                inside,
-            )
+        @plgpu.inline_mgpu(arg_types=_PLACE * 2)
+        def copy(_: Any, *arguments: Any) -> None:
+            sources = _vectors(place, *arguments[:3])
+            for source, target in zip(sources, _vectors(smem_place, *arguments[3:]), strict=True):
+                ptx.copy_async(*source, *target[:2], size)
 
-        prefetch(ref, rows, columns, length)
+        copy(ref, place.rows, place.columns, smem, smem_place.rows, smem_place.columns)
 
-    def copy_async(self, tile, ref, rows, columns, smem):
-        @plgpu.inline_mgpu(arg_types=(_REF, PER_LANE, PER_LANE, _REF, PER_LANE, PER_LANE))
-        def copy(_, ref, rows, columns, smem, r, c):
-            size = tile.vector * mgpu.bytewidth(ref.type.element_type)
-            for (p, o, inside), (q, o2, _) in zip(
-                _vectors(tile, ref, rows, columns), _vectors(tile, smem, r, c)
-            ):
-                n = arith.select(inside, ptx.constant(size), ptx.constant(0))
-                ptx.emit(
-                    f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0+{o2}], [$1+{o}], {size}, $2;",
-                    q,
-                    p,
-                    n,
-                )
+    def commit_copies(self) -> None:
+        _emit("cp.async.commit_group;")
 
-        copy(ref, rows, columns, smem, tile.lane_rows(0), tile.lane_columns(0))
+    def await_copies(self, *, but_last: int) -> None:
+        _emit(f"cp.async.wait_group {but_last};")
 
-    def raw(self, code):
-        plgpu.inline_mgpu()(lambda _: ptx.emit(code))()
+    def zero_outside(self, shape: tuple[int, int], place: Place, value: jax.Array) -> jax.Array:
+        tile = place.tile
+
+        @plgpu.inline_mgpu(
+            arg_types=(PER_LANE, PER_LANE, tile.layout), return_type=_tile_type(tile, value.dtype)
+        )
+        def zero_outside(_: Any, rows: Any, columns: Any, value: Any) -> Any:
+            masks = _masks(place, shape, ptx.scalar(rows), ptx.scalar(columns))
+            registers = [
+                register
+                if inside is None
+                else arith.select(inside, register, mgpu.c(0, register.type))
+                for inside, register in zip(masks, value.registers.flat, strict=True)
+            ]
+            return ptx.from_registers(registers, tile.layout, tile.shape)
+
+        return zero_outside(place.rows, place.columns, value)
+
+    def widen(self, tile: Tile, value: jax.Array) -> jax.Array:
+        if value.dtype != jnp.bfloat16 or tile.vector == 1:
+            return super().widen(tile, value)
+
+        @plgpu.inline_mgpu(arg_types=(tile.layout,), return_type=_tile_type(tile, jnp.float32))
+        def widen(_: Any, value: Any) -> Any:
+            registers = [ptx.widen_bfloat16(register) for register in value.registers.flat]
+            return ptx.from_registers(registers, tile.layout, tile.shape)
+
+        return widen(value)
 
     def shuffle(self, per_lane: jax.Array, distance: int) -> jax.Array:
         @plgpu.inline_mgpu(
@@ -162,7 +170,7 @@ class GpuMachine(Machine):
         return shuffle(per_lane)
 
     def sync_block(self) -> None:
-        plgpu.inline_mgpu()(lambda _: ptx.emit("bar.sync 0;", convergent=True))()
+        _emit("bar.sync 0;", convergent=True)
 
     def join_team(self) -> None:
         if self.grid.cluster == 1:

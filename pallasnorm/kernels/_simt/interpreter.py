@@ -15,12 +15,28 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasnorm.kernels._simt.machine import WARPS, Grid, Machine, Ref
-from pallasnorm.kernels._simt.tile import LANES, WARP, Tile
+from pallasnorm.kernels._simt.tile import LANES, WARP, Place
 
 
 def _extents(size: int, step: int) -> list[int]:
     """The sizes of the pieces, when `size` is cut every `step`."""
     return [extent for extent in (step, size % step) if 0 < extent <= size]
+
+
+def _store_rectangle(ref: Ref, row: jax.Array, column: jax.Array, rectangle: jax.Array) -> None:
+    """Stores the part that lies inside `ref`. The size of a write must be static."""
+    (height, width), (rows, columns) = ref.shape, rectangle.shape
+    rows_inside = jnp.clip(height - row, 0, rows)
+    columns_inside = jnp.clip(width - column, 0, columns)
+
+    def write(row_count: int, column_count: int) -> None:
+        index = pl.ds(row, row_count), pl.ds(column, column_count)
+        ref[index] = rectangle[:row_count, :column_count]
+
+    for row_count in _extents(height, rows):
+        for column_count in _extents(width, columns):
+            fits = (rows_inside == row_count) & (columns_inside == column_count)
+            pl.when(fits)(functools.partial(write, row_count, column_count))
 
 
 class InterpretedMachine(Machine):
@@ -65,41 +81,46 @@ class InterpretedMachine(Machine):
         )(inputs)
         return outputs
 
-    def load(
-        self, tile: Tile, ref: Ref, rows: jax.Array, columns: jax.Array, *, once: bool = False
-    ) -> jax.Array:
-        height, width = ref.shape
+    def load(self, ref: Ref, place: Place) -> jax.Array:
+        tile, height = place.tile, ref.shape[0]
+        # Read no more rows than are needed: the others may be in use, and would look like a race.
+        count = height if place.scattered else min(tile.rows, height)
+        first = jnp.clip(place.rows[0], 0, height - count)
         element = lax.broadcasted_iota(jnp.int32, tile.shape, 1)
-        starts = columns[:, None] + element // tile.vector * tile.stride
-        inside = ((rows >= 0) & (rows < height))[:, None] & (starts >= 0) & (starts < width)
-        count = min(tile.rows, height)
-        first = jnp.clip(rows[0], 0, height - count)
-        # Only whole vectors are masked, as on the GPU: one that overruns its row reads NaN.
-        place = rows[:, None] - first, starts + element % tile.vector
-        values = ref[pl.ds(first, count), :].at[place].get(mode="fill")
-        return jnp.where(inside, values, jnp.zeros((), ref.dtype))
+        offsets = element // tile.vector * tile.stride + element % tile.vector
+        index = place.rows[:, None] - first, place.columns[:, None] + offsets
+        values = ref[pl.ds(first, count), :].at[index].get(mode="fill", wrap_negative_indices=False)
+        return self.zero_outside(ref.shape, place, values)
 
-    def store(
-        self, tile: Tile, ref: Ref, rows: jax.Array, columns: jax.Array, value: jax.Array
-    ) -> None:
-        height, width = ref.shape
-        value = value.reshape(tile.rows, tile.lanes, tile.vectors, tile.vector)
-        rectangle = value.transpose(0, 2, 1, 3).reshape(tile.rows, tile.columns)
-        row, column = rows[0], columns[0]
-        rows_inside = jnp.clip(height - row, 0, tile.rows)
-        columns_inside = jnp.clip(width - column, 0, tile.columns)
+    def zero_outside(self, shape: tuple[int, int], place: Place, value: jax.Array) -> jax.Array:
+        """The masks are the GPU's. What they let a load take from outside its ref is NaN."""
+        tile, (height, width) = place.tile, shape
+        rows, columns = place.rows[:, None], place.columns[:, None]
+        starts = lax.broadcasted_iota(jnp.int32, tile.shape, 1) // tile.vector * tile.stride
+        inside = ((rows >= 0) & (rows < height)) | (place.row_limit <= height)
+        inside &= (columns < width - starts) | (starts <= width - place.column_limit)
+        return jnp.where(inside, value, jnp.zeros((), value.dtype))
 
-        def write(row_count: int, column_count: int) -> None:
-            place = pl.ds(row, row_count), pl.ds(column, column_count)
-            ref[place] = rectangle[:row_count, :column_count]
+    def store(self, ref: Ref, place: Place, value: jax.Array) -> None:
+        tile, row, column = place.tile, place.rows[0], place.columns[0]
+        vectors = value.reshape(tile.rows, -1, tile.vectors, tile.vector).transpose(0, 2, 1, 3)
+        if tile.lanes <= LANES:
+            _store_rectangle(ref, row, column, vectors.reshape(tile.rows, -1))
+            return
+        for i in range(tile.vectors):
+            _store_rectangle(ref, row, column + i * tile.stride, vectors[:, i].reshape(1, -1))
 
-        for row_count in _extents(height, tile.rows):
-            for column_count in _extents(width, tile.columns):
-                fits = (rows_inside == row_count) & (columns_inside == column_count)
-                pl.when(fits)(functools.partial(write, row_count, column_count))
-
-    def prefetch(self, tile: Tile, ref: Ref, rows: jax.Array, columns: jax.Array) -> None:
+    def prefetch(self, ref: Ref, place: Place) -> None:
         """A hint, with nothing to interpret."""
+
+    def copy_async(self, ref: Ref, place: Place, smem: Ref, smem_place: Place) -> None:
+        self.store(smem, smem_place, self.load(ref, place))
+
+    def commit_copies(self) -> None:
+        """A copy is over as soon as it starts."""
+
+    def await_copies(self, *, but_last: int) -> None:
+        """A copy is over as soon as it starts."""
 
     def shuffle(self, per_lane: jax.Array, distance: int) -> jax.Array:
         return per_lane.reshape(-1, 2, distance)[:, ::-1].reshape(LANES)

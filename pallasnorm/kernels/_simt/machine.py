@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallasnorm.kernels._simt.tile import LANES, WARP, Tile, lane_index
+from pallasnorm.kernels._simt.tile import LANES, WARP, Index, Place, Tile, lane_index
 
 type Ref = Any
 """A Pallas ref, or a view of one."""
@@ -18,7 +18,7 @@ type Ref = Any
 WARPS = LANES // WARP
 MAX_SUMS = 4
 """Values that one call of `Machine.row_sums` takes."""
-MAX_ROUNDS = 3
+MAX_ROUNDS = 2
 """Calls of `Machine.row_sums` in one step of a loop."""
 
 
@@ -73,9 +73,8 @@ class Grid:
 class Machine(abc.ABC):
     """One warpgroup's handle on memory and on the other warpgroups.
 
-    Refs are two-dimensional, and contiguous along their columns. `rows` and `columns` hold, for
-    each lane, its row and the column of its first vector. Whatever lies outside the ref is masked:
-    it loads as zero and is not stored.
+    Refs are two-dimensional, and contiguous along their columns. Whatever lies outside a ref loads
+    as zero and is not stored.
 
     Attributes:
       block: The index of this block (or cluster) in the grid.
@@ -95,20 +94,36 @@ class Machine(abc.ABC):
         )
 
     @abc.abstractmethod
-    def load(
-        self, tile: Tile, ref: Ref, rows: jax.Array, columns: jax.Array, *, once: bool = False
-    ) -> jax.Array:
-        """Loads a tile from any rows. `once` says that it is not worth a place in L1."""
+    def load(self, ref: Ref, place: Place) -> jax.Array:
+        """Loads a tile."""
 
     @abc.abstractmethod
-    def store(
-        self, tile: Tile, ref: Ref, rows: jax.Array, columns: jax.Array, value: jax.Array
-    ) -> None:
+    def store(self, ref: Ref, place: Place, value: jax.Array) -> None:
         """Stores a tile to a rectangle whose corner is a multiple of the tile's size."""
 
     @abc.abstractmethod
-    def prefetch(self, tile: Tile, ref: Ref, rows: jax.Array, columns: jax.Array) -> None:
-        """Starts moving a tile into L2."""
+    def prefetch(self, ref: Ref, place: Place) -> None:
+        """Starts moving into L2 the cache line in which each vector starts."""
+
+    @abc.abstractmethod
+    def copy_async(self, ref: Ref, place: Place, smem: Ref, smem_place: Place) -> None:
+        """Starts copying a tile to shared memory, in vectors of 4, 8 or 16 bytes."""
+
+    @abc.abstractmethod
+    def commit_copies(self) -> None:
+        """Makes a group of the copies that this lane has started since the last call."""
+
+    @abc.abstractmethod
+    def await_copies(self, *, but_last: int) -> None:
+        """Waits for this lane's own groups of copies."""
+
+    @abc.abstractmethod
+    def zero_outside(self, shape: tuple[int, int], place: Place, value: jax.Array) -> jax.Array:
+        """Clears what would fall outside a ref of `shape`."""
+
+    def widen(self, tile: Tile, value: jax.Array) -> jax.Array:
+        """Casts a tile to float32."""
+        return value.astype(jnp.float32)
 
     @abc.abstractmethod
     def shuffle(self, per_lane: jax.Array, distance: int) -> jax.Array:
@@ -130,7 +145,7 @@ class Machine(abc.ABC):
         """
 
     def row_sums(
-        self, tile: Tile, values: Sequence[jax.Array], *, step: jax.Array | int = 0, round: int = 0
+        self, tile: Tile, values: Sequence[jax.Array], *, step: Index = 0, round: int = 0
     ) -> list[jax.Array]:
         """Sums float32 tiles along their rows, across the team. Each lane gets its row's totals.
 
@@ -150,11 +165,13 @@ class Machine(abc.ABC):
         row_warps = self.grid.team_warps // tile.rows
         reader = Tile(LANES, 1, min(row_warps, WARPS))
         readers = 1 << (row_warps // reader.vector - 1).bit_length()
-        columns = tile.lane_rows(0) * row_warps + (lane_index() & (readers - 1)) * reader.vector
-        return [
-            self._butterfly(self.load(reader, posted, columns * 0 + i, columns).sum(1), readers)
+        columns = tile.lane_rows() * row_warps + (lane_index() & (readers - 1)) * reader.vector
+        limit = tile.rows * readers * reader.vector
+        places = [
+            Place(reader, columns * 0 + i, columns, row_limit=i + 1, column_limit=limit)
             for i in range(len(values))
         ]
+        return [self._butterfly(self.load(posted, at).sum(axis=1), readers) for at in places]
 
     def _butterfly(self, per_lane: jax.Array, lanes: int) -> jax.Array:
         """Sums over each run of `lanes` lanes."""

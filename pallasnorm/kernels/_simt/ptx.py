@@ -89,14 +89,17 @@ class _Words:
 
 
 def load(opcode: str, pointer: Value, offset: int, vector_type: Any, predicate: Value) -> Value:
-    """The vector `offset` bytes after `pointer`, or zeros where `predicate` is false."""
+    """The vector `offset` bytes after `pointer`, or zeros where there is a false `predicate`."""
     words = _Words(vector_type)
     n = words.per_access
-    clear = "".join(f"mov.b{words.register.width} ${i}, 0; " for i in range(n))
+    guard, operands = "", [pointer]
+    if predicate is not None:
+        guard = "".join(f"mov.b{words.register.width} ${i}, 0; " for i in range(n)) + f"@${n + 1} "
+        operands.append(predicate)
     loaded: list[Value] = []
     for part in words.offsets:
-        access = f"@${n + 1} {opcode}{words.suffix} {words.operands(0)}, [${n}+{offset + part}];"
-        loaded += emit(clear + access, pointer, predicate, results=[words.register] * n)
+        access = f"{opcode}{words.suffix} {words.operands(0)}, [${n}+{offset + part}];"
+        loaded += emit(guard + access, *operands, results=[words.register] * n)
     return vector.bitcast(vector_type, vector.from_elements(words.vector_type, loaded))
 
 
@@ -114,3 +117,27 @@ def store(opcode: str, pointer: Value, offset: int, value: Value, predicate: Val
             *registers[i * words.per_access : (i + 1) * words.per_access],
             predicate=predicate,
         )
+
+
+def copy_async(
+    source: Value, offset: int, predicate: Value, target: Value, target_offset: int, size: int
+) -> None:
+    """Starts a copy from global to shared memory, of zeros where there is a false `predicate`."""
+    cache = "cg" if size == _MAX_ACCESS_BYTES else "ca"  # Only whole accesses may bypass L1.
+    code = f"cp.async.{cache}.shared.global [$0+{target_offset}], [$1+{offset}], {size}"
+    if predicate is None:
+        emit(f"{code};", target, source)
+    else:
+        emit(f"{code}, $2;", target, source, arith.xori(predicate, constant(1, 1)))
+
+
+def widen_bfloat16(value: Value) -> Value:
+    """A vector as float32, in one instruction an element. The compiler's cast takes 1.5."""
+    words = _Words(value.type)
+    packed = vector.bitcast(words.vector_type, value)
+    halves = []
+    for i in range(words.count):
+        word = vector.extract(packed, [], [i])
+        halves += [arith.shli(word, constant(16)), arith.andi(word, constant(-(1 << 16)))]
+    bits = vector.from_elements(ir.VectorType.get((len(halves),), words.word), halves)
+    return vector.bitcast(ir.VectorType.get((len(halves),), ir.F32Type.get()), bits)

@@ -10,6 +10,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 WARP = 32
 LANES = 128
+_ANY = 2**31 - 1
+_LINE_BYTES = 128
+
+type Index = jax.Array | int
 
 
 def _layout(vector: int) -> Any:
@@ -38,7 +42,7 @@ class Tile:
         ...
 
     Attributes:
-      lanes: Lanes that share a row: a power of two, up to 128.
+      lanes: Lanes that share a row: a power of two up to 128, or those of several warpgroups.
       vectors: Vectors that each lane holds.
       vector: Elements in a vector. It must divide the width of every array that the tile touches.
     """
@@ -47,9 +51,13 @@ class Tile:
     vectors: int
     vector: int
 
+    @classmethod
+    def covering(cls, width: int, lanes: int, vector: int) -> "Tile":
+        return cls(lanes, -(-width // (lanes * vector)), vector)
+
     @property
     def rows(self) -> int:
-        return LANES // self.lanes
+        return max(LANES // self.lanes, 1)
 
     @property
     def columns(self) -> int:
@@ -73,19 +81,20 @@ class Tile:
     def layout(self) -> Any:
         return _layout(self.vector)
 
-    def lane_rows(self, first_row: jax.Array | int) -> jax.Array:
+    def lane_rows(self, first_row: Index = 0) -> jax.Array:
         """Each lane's row, for a tile that starts at `first_row`."""
-        return first_row + lax.shift_right_logical(lane_index(), self.lanes.bit_length() - 1)
+        shift = min(self.lanes, LANES).bit_length() - 1
+        return first_row + lax.shift_right_logical(lane_index(), shift)
 
-    def lane_columns(self, first_column: jax.Array | int) -> jax.Array:
-        """Each lane's first column, for a tile that starts at `first_column`."""
-        return first_column + (lane_index() & (self.lanes - 1)) * self.vector
+    def lane_columns(self, member: Index = 0) -> jax.Array:
+        """Each lane's first column, in the `member`-th of the warpgroups that share a row."""
+        if self.lanes <= LANES:
+            return (lane_index() & (self.lanes - 1)) * self.vector
+        return (member * LANES + lane_index()) * self.vector
 
-    def columns_below(self, lane_columns: jax.Array, width: int) -> jax.Array:
-        """Which elements lie in vectors that start before column `width`."""
-        element = plgpu.broadcasted_iota(jnp.int32, self.shape, 1, layout=self.layout)
-        vector_index = lax.shift_right_logical(element, self.vector.bit_length() - 1)
-        return self.spread(lane_columns) < width - vector_index * self.stride
+    def at(self, rows: jax.Array, member: Index = 0, *, row_limit: int = _ANY) -> "Place":
+        """This tile in `rows`, from column 0 on."""
+        return Place(self, rows, self.lane_columns(member), row_limit, column_limit=self.stride)
 
     def spread(self, per_lane: jax.Array) -> jax.Array:
         """Repeats each lane's number over the lane's elements."""
@@ -93,3 +102,36 @@ class Tile:
 
     def zeros(self) -> jax.Array:
         return plgpu.layout_cast(jnp.zeros(self.shape, jnp.float32), self.layout)
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where a tile lies in a two-dimensional ref. Whatever falls outside the ref is masked.
+
+    Attributes:
+      rows: Each lane's row.
+      columns: The column of each lane's first vector.
+      row_limit: A promise that `0 <= rows < row_limit`, which spares the masks it makes needless.
+      column_limit: The same for `columns`.
+      scattered: Whether the rows may be any, and not neighbours. Only loads allow it.
+    """
+
+    tile: Tile
+    rows: jax.Array
+    columns: jax.Array
+    row_limit: int = _ANY
+    column_limit: int = _ANY
+    scattered: bool = False
+
+    def lines(self, itemsize: int) -> "Place":
+        """The same rectangle for `Machine.prefetch`: each vector is a cache line."""
+        tile = self.tile
+        lines = Tile.covering(tile.columns, tile.lanes, _LINE_BYTES // itemsize)
+        lane = lax.shift_right_logical(self.columns, tile.vector.bit_length() - 1)
+        if self.column_limit <= tile.stride:
+            return Place(lines, self.rows, lane * lines.vector, self.row_limit)
+        lane = lax.rem(lane, tile.lanes)
+        columns = self.columns + lane * (lines.vector - tile.vector)
+        # A lane whose line is another tile's falls outside.
+        columns = jnp.where(lane * lines.vector < tile.columns, columns, _ANY)
+        return Place(lines, self.rows, columns, self.row_limit)

@@ -1,0 +1,111 @@
+"""The loop that both kernels share: a block visits its tiles of rows, and fetches ahead."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+from pallasnorm._types import Arrays, Shapes
+from pallasnorm.kernels import _axes, _simt
+from pallasnorm.kernels._row_norm.cursor import Cursor
+from pallasnorm.kernels._row_norm.tiling import Tiling
+from pallasnorm.kernels._simt import Index, Machine, Place, Ref, Stream
+from pallasnorm.kernels._target import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Walk:
+    """One block's tiles: every `splits`-th one from `first` on."""
+
+    first: Cursor
+    operands_gmem: dict[str, Ref]
+    buffers_smem: dict[str, Ref]
+
+    def fold[T](self, visit: Callable[[Cursor, Arrays, T], T], state: T) -> T:
+        """Calls `visit` with each tile's operands, in float32."""
+        first, tiling, machine = self.first, self.first.tiling, self.first.machine
+        if not tiling.ahead:
+            # All loads start before anything waits, so a block pays the latency of memory once.
+            loaded = self._load(self.operands_gmem)
+            self._prefetch_for_later_block()
+            machine.join_team()
+            return visit(first, self._widen(loaded), state)
+
+        streamed = [n for n, ref in self.operands_gmem.items() if ref.shape[tiling.axis] > 1]
+
+        def locate(step: Index) -> dict[str, tuple[Ref, Place]]:
+            return {name: first.after(step).locate(self.operands_gmem[name]) for name in streamed}
+
+        stream = Stream(machine, locate, self.buffers_smem)
+        for step in range(tiling.ahead):
+            stream.start(step)
+        held = self._load({n: r for n, r in self.operands_gmem.items() if n not in streamed})
+        machine.join_team()
+
+        def advance(step: jax.Array, state: T) -> T:
+            machine.await_copies(but_last=tiling.ahead - 1)
+            stream.start(step + tiling.ahead)
+            return visit(first.after(step), self._widen(held | stream.take(step)), state)
+
+        tiles = _axes.cdiv(first.shape[tiling.axis], tiling.rows)
+        steps = lax.div(tiles - 1 - first.index[tiling.axis], tiling.splits) + 1
+        state = lax.fori_loop(0, steps, advance, state)
+        machine.await_copies(but_last=0)  # Copies past the last row still write zeros.
+        return state
+
+    def _load(self, refs: dict[str, Ref]) -> Arrays:
+        first = self.first
+        return {
+            name: first.machine.load(*first.locate(ref))
+            for name, ref in sorted(refs.items(), key=lambda item: -math.prod(item[1].shape))
+        }
+
+    def _widen(self, loaded: Arrays) -> Arrays:
+        return {n: self.first.widen(self.operands_gmem[n], value) for n, value in loaded.items()}
+
+    def _prefetch_for_later_block(self) -> None:
+        """That block then waits for L2 and not for DRAM, so few blocks an SM are enough."""
+        first, tiling, machine = self.first, self.first.tiling, self.first.machine
+        if not tiling.blocks_ahead:
+            return
+        block = lax.min(machine.block + tiling.blocks_ahead, machine.grid.blocks - 1)
+        later = dataclasses.replace(first, index=_axes.unravel(block, tiling.blocks(first.shape)))
+        for ref in self.operands_gmem.values():
+            if ref.shape == first.shape:
+                view, place = later.locate(ref)
+                machine.prefetch(view, place.lines(ref.dtype.itemsize))
+
+
+def launch(
+    body: Callable[[Walk, dict[str, Ref], Any], None],
+    operands: Arrays,
+    outputs: Shapes,
+    tiling: Tiling,
+    target: Target,
+    *,
+    name: str,
+    scratch: Any = None,
+) -> Arrays:
+    """Runs `body(walk, output_refs, scratch_refs)` on each block."""
+    shape = _axes.full_shape(operands)
+    blocks = tiling.blocks(shape)
+    grid = tiling.grid(math.prod(blocks))
+    streamed = {
+        name: (tiling.tile_of(x.shape, shape), x.dtype)
+        for name, x in operands.items()
+        if x.shape[tiling.axis] > 1
+    }
+    buffers = _simt.stream_buffers(streamed, tiling.stages, grid)
+
+    def kernel(machine: Machine, operands_gmem: Any, outputs_gmem: Any, smem: Any) -> None:
+        buffers_smem, scratch_smem = smem
+        first = Cursor(machine, tiling, shape, _axes.unravel(machine.block, blocks))
+        body(Walk(first, operands_gmem, buffers_smem), outputs_gmem, scratch_smem)
+
+    computed: Arrays = _simt.launch(
+        kernel, operands, outputs, grid=grid, target=target, name=name, scratch=(buffers, scratch)
+    )
+    return computed
