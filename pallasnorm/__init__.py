@@ -1,8 +1,10 @@
-"""Pallas GPU kernels for normalisation in JAX, with fused backward passes."""
+"""Pallas GPU kernels for normalisation and rotary embeddings, with fused backward passes."""
 
 from pallasnorm import reference
 from pallasnorm._types import Quantize, Stats
+from pallasnorm.ops._batch_norm import batch_norm, batch_norm_inference
 from pallasnorm.ops._implementation import use_implementation
+from pallasnorm.ops._rotary import rms_norm_rope, rope, rope_cached, rope_freqs, rope_thd
 from pallasnorm.ops._row_norm import (
     ada_layer_norm,
     ada_layer_norm_zero,
@@ -11,6 +13,7 @@ from pallasnorm.ops._row_norm import (
     layer_norm,
     rms_norm,
 )
+from pallasnorm.reference._frequencies import rope_inv_freq, rope_tables
 
 __version__ = "0.1.0"
 
@@ -21,8 +24,17 @@ __all__ = [
     "ada_layer_norm_zero",
     "add_layer_norm",
     "add_rms_norm",
+    "batch_norm",
+    "batch_norm_inference",
     "layer_norm",
     "reference",
     "rms_norm",
+    "rms_norm_rope",
+    "rope",
+    "rope_cached",
+    "rope_freqs",
+    "rope_inv_freq",
+    "rope_tables",
+    "rope_thd",
     "use_implementation",
 ]

@@ -1,6 +1,7 @@
 """Types that every layer of the package shares."""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Literal, NamedTuple
 
 import jax
@@ -10,6 +11,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 type Implementation = Literal["pallas", "interpret", "xla"]
 type Axes = int | tuple[int, ...]
+type Layout = Literal["bshd", "sbhd", "bhsd"]
+type Activation = Literal["relu", "silu"]
 type Rounding = Literal["half_even", "half_away"]
 
 type Arrays = dict[str, jax.Array]
@@ -75,3 +78,81 @@ class RowNormOptions:
     return_stats: bool = False
     bounds: tuple[float, float] | None = None
     rounding: Rounding = "half_even"
+
+
+PADDING = -(2**31)
+"""The position of a token that belongs to no packed sequence."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RotaryOptions:
+    """The static part of the one computation behind all rotary ops.
+
+    The operands are x; `cos` and `sin`, or angles in `freqs`, or `inv_freq`; perhaps `positions`,
+    which pick rows of the tables or multiply `inv_freq`; and perhaps the `weight` of a norm.
+
+    Attributes:
+      x_axes: A letter for each axis of x but the last, of `b`, `s` and `h`. A weight has the same.
+      y_axes: The same for y.
+      table_axes: The same for the tables. With `r`, positions pick their rows.
+      position_axes: The same for the positions, whose last axis has size 1.
+      epsilon: Set where each head is normalised before it is rotated.
+      padded: Whether tokens at position `PADDING` pass through.
+    """
+
+    x_axes: str
+    y_axes: str
+    table_axes: str
+    position_axes: str = ""
+    rotary_dim: int
+    interleaved: bool
+    y_dtype: np.dtype
+    scale: float = 1.0
+    epsilon: float | None = None
+    weight_offset: float = 0.0
+    padded: bool = False
+
+    def axes(self, name: str) -> str:
+        if name in ("y", "d_y"):
+            return self.y_axes
+        if name == "positions":
+            return self.position_axes
+        return self.x_axes if name in ("x", "weight") else self.table_axes
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """The devices, or the examples of a `vmap`, that share statistics."""
+
+    axis_name: Hashable
+    size: int
+    axis_index_groups: tuple[tuple[int, ...], ...] | None = None
+
+    def mean[T](self, values: T) -> T:
+        # Not `pmean`: a backward pass under `vmap` cannot look up the size of the axis.
+        totals = jax.lax.psum(values, self.axis_name, axis_index_groups=self.axis_index_groups)
+        means: T = jax.tree.map(lambda total: total / self.size, totals)
+        return means
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BatchNormOptions:
+    """The static part of `y = activation(weight * (x - mean) / sqrt(var + ε) + bias + residual)`.
+
+    Attributes:
+      rank: The rank of x, less any axes that `vmap` has put in front.
+      axis: The channel axis among those.
+      training: Whether mean and var are the batch's own, and not operands.
+    """
+
+    rank: int
+    axis: int
+    training: bool
+    epsilon: float
+    activation: Activation | None
+    y_dtype: np.dtype
+
+    @property
+    def reduced_axes(self) -> tuple[int, ...]:
+        """Counted from the end."""
+        return tuple(axis - self.rank for axis in range(self.rank) if axis != self.axis)

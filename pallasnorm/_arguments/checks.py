@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallasnorm._types import Group
+
 FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16, jnp.float64)))
 
 
@@ -96,3 +98,19 @@ def promote(*arrays: jax.Array) -> np.dtype:
     """`jnp.result_type`, also where the user has turned implicit promotion off."""
     with jax.numpy_dtype_promotion("standard"):
         return np.dtype(jnp.result_type(*arrays))
+
+
+def out_dtype(value: Any, x: jax.Array) -> np.dtype:
+    return x.dtype if value is None else dtype("out_dtype", value)
+
+
+def group(axis_name: Any, axis_index_groups: Any) -> Group | None:
+    if axis_name is None:
+        return None
+    name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+    if axis_index_groups is None:
+        return Group(name, jax.lax.axis_size(name))
+    groups = tuple(tuple(map(int, group)) for group in axis_index_groups)
+    if len(set(map(len, groups))) != 1:
+        raise ValueError(f"`axis_index_groups` must be groups of one size, but got {groups}.")
+    return Group(name, len(groups[0]), groups)

@@ -61,7 +61,7 @@ def norm(
     h_dtype = None if add is None else checks.promote(*operands.values())
     for name, value in given.items():
         if value is not None:
-            operands[name] = _modulator(name, value, x.shape, axes)
+            operands[name] = modulator(name, value, x.shape, axes)
 
     options = RowNormOptions(
         centred=centred,
@@ -73,8 +73,7 @@ def norm(
     )
     if quantize is not None:
         return _quantised(RowNormCall(options, operands, axes), quantize, out_dtype)
-    if out_dtype is not None:
-        options = dataclasses.replace(options, y_dtype=checks.dtype("out_dtype", out_dtype))
+    options = dataclasses.replace(options, y_dtype=checks.out_dtype(out_dtype, x))
     return RowNormCall(options, operands, axes)
 
 
@@ -92,17 +91,17 @@ def ada_norm(
         raise ValueError("`x` must have an axis to normalise, but got shape ().")
     axes = (x.ndim - 1,)
     roles = {"scale": "weight", "shift": "bias", "gate": "out_gate"}
-    operands = {roles[name]: _modulator(name, m, x.shape, axes) for name, m in modulators.items()}
+    operands = {roles[name]: modulator(name, m, x.shape, axes) for name, m in modulators.items()}
     options = RowNormOptions(
         centred=True,
         epsilon=checks.number("epsilon", epsilon, minimum=0),
         weight_offset=checks.number("scale_offset", scale_offset),
-        y_dtype=x.dtype if out_dtype is None else checks.dtype("out_dtype", out_dtype),
+        y_dtype=checks.out_dtype(out_dtype, x),
     )
     return RowNormCall(options, {"x": x, **operands}, axes)
 
 
-def _modulator(name: str, value: Any, shape: tuple[int, ...], axes: tuple[int, ...]) -> jax.Array:
+def modulator(name: str, value: Any, shape: tuple[int, ...], axes: tuple[int, ...]) -> jax.Array:
     """A weight, bias or gate, reshaped to x's rank."""
     operand = checks.float_array(name, value)
     normalised = tuple(shape[axis] for axis in axes)

@@ -2,17 +2,18 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from pallasnorm._arguments import checks
 from pallasnorm._types import Arrays, Implementation
+from pallasnorm._warnings import warn_once
 from pallasnorm.kernels import _target
 from pallasnorm.kernels._target import Target
+from pallasnorm.transforms import _partition
 from pallasnorm.transforms._apply import apply
 
 _NAMES = (None, "pallas", "interpret", "xla")
@@ -33,6 +34,13 @@ def use_implementation(name: Implementation | None) -> contextlib.AbstractContex
     context: contextlib.AbstractContextManager[Any]
     context = _default(checks.choice("implementation", name, _NAMES))
     return context
+
+
+def float64_obstacle(operands: Arrays, y_dtype: np.dtype) -> str | None:
+    for name, dtype in {**{n: x.dtype for n, x in operands.items()}, "out_dtype": y_dtype}.items():
+        if dtype == np.float64:
+            return f"they take float32, float16 and bfloat16, but `{name}` is float64"
+    return None
 
 
 def choose(
@@ -57,7 +65,7 @@ def choose(
     if target is None:
         reason = f"they need an Ampere GPU or a later one, but this is a {gpu.device_kind}"
     else:
-        reason = obstacle(target)
+        reason = obstacle(target) or _partition.obstacle(operands["x"])
     if reason is None:
         return functools.partial(apply, target=target, or_reference=name is None)
 
@@ -66,13 +74,8 @@ def choose(
             f'`implementation="{name}"` cannot run this call on the kernels: {reason}. '
             'Pass `None` or `"xla"` to use the reference.'
         )
-    _warn_once(f"pallasnorm runs this call on XLA and not on its kernels: {reason}.")
+    warn_once(f"pallasnorm runs this call on XLA and not on its kernels: {reason}.")
     return None
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=2, skip_file_prefixes=(str(Path(__file__).parents[1]),))
 
 
 @functools.cache

@@ -13,9 +13,9 @@ from pallasnorm._arguments.row_norm import RowNormCall
 from pallasnorm._types import Arrays, Implementation, RowNormOptions, Shapes
 from pallasnorm.kernels import _row_norm as kernels
 from pallasnorm.kernels._target import Target
-from pallasnorm.ops._implementation import choose
+from pallasnorm.ops._implementation import choose, float64_obstacle
 from pallasnorm.reference import _row_norm_math as reference
-from pallasnorm.reference._row_norm_math import Average
+from pallasnorm.reference._shared import Average
 from pallasnorm.transforms._call import Backward, Label, Operation
 
 _FLOAT32 = np.dtype(jnp.float32)
@@ -49,16 +49,14 @@ def _obstacle(call: RowNormCall, average: Average, target: Target) -> str | None
     shape = call.operands["x"].shape
     if average.mask is not None:
         return "they take no `mask`"
-    if average.axis_name is not None:
+    if average.group is not None:
         return "they take no `axis_name` for a row's statistics"
     if call.axes[0] != len(shape) - len(call.axes):
         return f"they normalise trailing axes, but `axis` is {call.axes} for x of rank {len(shape)}"
-    dtypes = {name: x.dtype for name, x in call.operands.items()}
-    for name, dtype in (dtypes | {"out_dtype": call.options.y_dtype}).items():
-        if dtype == jnp.float64:
-            return f"they take float32, float16 and bfloat16, but `{name}` is float64"
     rows, width = math.prod(shape[: call.axes[0]]), math.prod(shape[call.axes[0] :])
-    return kernels.obstacle(call.options, rows, width, target)
+    return float64_obstacle(call.operands, call.options.y_dtype) or kernels.obstacle(
+        call.options, rows, width, target
+    )
 
 
 def _as_rows(operand: jax.Array, normalised: tuple[int, ...]) -> jax.Array:
@@ -76,6 +74,9 @@ class _RowOperation(Operation):
 
     def axes(self, name: str) -> tuple[Label, ...]:
         return (None,) if name in _STATS else ("width",)
+
+    def needs_whole(self, label: Label) -> bool:
+        return label == "width"
 
 
 class _Forward(_RowOperation):

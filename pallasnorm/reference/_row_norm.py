@@ -7,7 +7,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallasnorm._arguments import row_norm as arguments
 from pallasnorm._types import Axes, Quantize
-from pallasnorm.reference._row_norm_math import Average, row_norm
+from pallasnorm.reference._row_norm_math import row_norm
+from pallasnorm.reference._shared import Average
 
 
 def _run(call: arguments.RowNormCall) -> Any:

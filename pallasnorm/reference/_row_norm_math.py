@@ -1,8 +1,6 @@
 """The arithmetic of the row norms, on checked operands."""
 
-import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -11,29 +9,12 @@ import numpy as np
 from jax import lax
 
 from pallasnorm._types import Arrays, RowNormOptions
-
-
-@dataclasses.dataclass(frozen=True)
-class Average:
-    """A mean over some axes; optionally over a mask's elements alone, and across devices."""
-
-    axes: tuple[int, ...]
-    mask: jax.Array | None = None
-    axis_name: Hashable | None = None
-    axis_index_groups: Sequence[Sequence[int]] | None = None
-
-    def __call__(self, values: jax.Array) -> jax.Array:
-        mean = jnp.mean(values, self.axes, keepdims=True, where=self.mask)
-        if self.axis_name is None:
-            return mean
-        return lax.pmean(mean, self.axis_name, axis_index_groups=self.axis_index_groups)
+from pallasnorm.reference._shared import Average, widen
 
 
 def row_norm(options: RowNormOptions, operands: Arrays, average: Average) -> Arrays:
     """Gives y, h if `options` ask for it, and the statistics, which keep the normalised axes."""
-    dtypes = [options.y_dtype, *(operand.dtype for operand in operands.values())]
-    exact = jnp.float64 if np.dtype(jnp.float64) in dtypes else jnp.float32
-    values = {name: operand.astype(exact) for name, operand in operands.items()}
+    values = widen(operands, options.y_dtype)
     results = {}
 
     h = add(values)

@@ -9,18 +9,23 @@ from jax.interpreters import ad, batching, mlir
 
 from pallasnorm._types import Arrays
 from pallasnorm.kernels._target import Target
-from pallasnorm.transforms import _autodiff, _batching, _sharding
+from pallasnorm.transforms import _autodiff, _batching, _bind, _partition
 from pallasnorm.transforms._call import Call, Operation, Result
 from pallasnorm.transforms._primitive import kernel_p
 
-kernel_p.def_abstract_eval(_sharding.result_types)
+kernel_p.def_abstract_eval(_bind.result_types)
 ad.primitive_jvps[kernel_p] = _autodiff.jvp
 batching.primitive_batchers[kernel_p] = _batching.fold
-mlir.register_lowering(kernel_p, functools.partial(_sharding.lower, on_cuda=True), platform="cuda")
-mlir.register_lowering(kernel_p, functools.partial(_sharding.lower, on_cuda=False))
+mlir.register_lowering(kernel_p, functools.partial(_partition.lower, on_cuda=True), platform="cuda")
+mlir.register_lowering(kernel_p, functools.partial(_partition.lower, on_cuda=False))
+
 
 # Under `jit` the rules are traced once for each shape, in eager code too.
-_bind = jax.jit(_sharding.bind, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
+def pallasnorm_op(call: Call, *inputs: jax.Array) -> list[jax.Array]:
+    if call.operation.is_pooled():
+        return _autodiff.bind_pooled(call, _bind.align(call, inputs))
+    return _bind.bind(call, inputs)
 
 
 def apply(
@@ -38,4 +43,4 @@ def apply(
         target=target,
         or_reference=or_reference,
     )
-    return call.name_results(_bind(call, list(inputs.values())))
+    return call.name_results(pallasnorm_op(call, *inputs.values()))

@@ -2,17 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
+from jax import lax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from pallasnorm.transforms._bind import bind
 from pallasnorm.transforms._call import Backward, Call, Result
-from pallasnorm.transforms._sharding import bind
+
+type _Tangents = dict[int, jax.Array]
+"""Values for some of the inputs, by position."""
 
 
 @jax.tree_util.register_dataclass
@@ -55,12 +59,7 @@ def _backward(call: Call, saved: _Saved, cotangents: Sequence[Any]) -> tuple[Any
     if not nonzero:
         return (None,) * len(call.inputs)
     inputs = nonzero | saved.backward.saved
-    backward = call.replace(
-        operation=saved.backward.operation,
-        inputs=tuple(inputs),
-        results=saved.gradients,
-        fused_backward=False,
-    )
+    backward = call.of(saved.backward.operation, inputs, saved.gradients)
     gradients = backward.name_results(bind(backward, list(inputs.values())))
     return tuple(gradients.get(name) for name in call.inputs)
 
@@ -69,30 +68,65 @@ _with_fused_backward.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
-    moving = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
-    start = {i: primals[i] for i in moving}
+    """The rule of the primitive. On the kernels, its tangents can only be transposed."""
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    fuses = call.operation.fuses
+    fused = {i: tangent for i, tangent in moving.items() if fuses(call.inputs[i])}
+    if not (call.fused_backward and fused):
+        return bind(call, primals), _reference_tangents(call, primals, moving)
 
-    def of_moving(function: Callable[..., list[jax.Array]]) -> Callable[[Any], list[jax.Array]]:
-        return lambda moved: function(*(moved.get(i, x) for i, x in enumerate(primals)))
+    def run(moved: _Tangents) -> list[jax.Array]:
+        results = _with_fused_backward(call, *_with(primals, moved))
+        return [
+            x if fuses(n) else lax.stop_gradient(x) for n, x in call.name_results(results).items()
+        ]
 
-    def reference_tangents(moving: Any) -> Any:
-        return jax.jvp(of_moving(call.reference), (start,), (moving,))[1]
+    results, linear = jax.linearize(run, {i: primals[i] for i in fused})
+    # The checkpoint keeps the reference's residuals out of a program that runs the kernels.
+    by_reference = jax.checkpoint(functools.partial(_reference_tangents, call))
 
-    if not call.fused_backward:
-        return bind(call, primals), reference_tangents(moving)
-
-    fused = of_moving(functools.partial(_with_fused_backward, call))
-    results, linear = jax.linearize(fused, start)
-
-    def kernel_tangents(moving: Any) -> Any:
-        return linear(jax.tree.map(_reverse_only_p.bind, moving))
+    def by_kernels(moving: _Tangents) -> list[jax.Array]:
+        found = linear({i: _reverse_only_p.bind(moving[i]) for i in fused})
+        if unfused := {i: tangent for i, tangent in moving.items() if i not in fused}:
+            found = jax.tree.map(lax.add, found, by_reference(primals, unfused))
+        if not all(fuses(result.name) for result in call.results):
+            pairs = zip(call.results, found, by_reference(primals, moving), strict=True)
+            found = [own if fuses(result.name) else other for result, own, other in pairs]
+        return list(found)
 
     if not call.or_reference:
-        return results, kernel_tangents(moving)
-    # The checkpoint keeps the reference's residuals out of a program that runs the kernels.
-    return results, jax.lax.platform_dependent(
-        moving, cuda=kernel_tangents, default=jax.checkpoint(reference_tangents)
-    )
+        return results, by_kernels(moving)
+    elsewhere = functools.partial(by_reference, primals)
+    return results, lax.platform_dependent(moving, cuda=by_kernels, default=elsewhere)
+
+
+def bind_pooled(call: Call, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+    """A pooled call is several kernels and collectives, with one fused backward pass for all."""
+    results = _with_fused_backward(call, *inputs)
+    others = _with_reference_tangents(call, lax.stop_gradient(results), list(inputs))
+    pairs = zip(call.results, results, others, strict=True)
+    return [own if call.operation.fuses(result.name) else other for result, own, other in pairs]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_reference_tangents(call: Call, results: Any, inputs: Any) -> Any:
+    return results
+
+
+@_with_reference_tangents.defjvp
+def _(call: Call, primals: Any, tangents: Any) -> Any:
+    (results, inputs), moving = primals, dict(enumerate(tangents[1]))
+    by_reference = jax.checkpoint(functools.partial(_reference_tangents, call))
+    return _with_reference_tangents(call, results, inputs), by_reference(inputs, moving)
+
+
+def _with(primals: Sequence[jax.Array], moved: _Tangents) -> list[jax.Array]:
+    return [moved.get(i, primal) for i, primal in enumerate(primals)]
+
+
+def _reference_tangents(call: Call, primals: Sequence[jax.Array], moving: _Tangents) -> Any:
+    start = {i: primals[i] for i in moving}
+    return jax.jvp(lambda moved: call.reference(*_with(primals, moved)), (start,), (moving,))[1]
 
 
 def _refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:

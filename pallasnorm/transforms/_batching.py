@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from pallasnorm.transforms._bind import bind
 from pallasnorm.transforms._call import Call
-from pallasnorm.transforms._sharding import bind
 
 
 def fold(

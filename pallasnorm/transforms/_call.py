@@ -2,13 +2,14 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from pallasnorm._types import Arrays, Shapes
+from pallasnorm._types import Arrays, Group, Shapes
 from pallasnorm.kernels._target import Target
 
 type Label = int | str | None
@@ -34,12 +35,40 @@ class Operation(abc.ABC):
     def reference(self, inputs: Arrays) -> Arrays:
         """Computes every result in `jax.numpy`, before any such sum."""
 
+    # For derivatives. A backward pass needs none of these.
+
+    def backward(self, inputs: Arrays, results: Arrays, wanted: Sequence[str]) -> "Backward":
+        """The fused backward pass for the inputs in `wanted`."""
+        raise NotImplementedError
+
     def statistics(self) -> tuple[str, ...]:
         """The float32 results that `backward` needs, whether or not the caller asks for them."""
         return ()
 
-    def backward(self, inputs: Arrays, results: Arrays, wanted: Sequence[str]) -> "Backward":
-        """The fused backward pass for the inputs in `wanted`. A backward pass itself needs none."""
+    def fuses(self, name: str) -> bool:
+        """Whether `backward` covers an input or a result. Others get the reference's derivative."""
+        return True
+
+    # For sharding. By default, each device can work on its own part of any axis.
+
+    def needs_whole(self, label: Label) -> bool:
+        """Whether each device must have all of an axis."""
+        return False
+
+    def pools(self, label: Label) -> bool:
+        """Whether devices that each have part of an axis must share statistics."""
+        return False
+
+    def is_pooled(self) -> bool:
+        """Whether a group shares statistics. Then `in_parts` runs in place of `launch`."""
+        return False
+
+    def across(self, group: Group) -> "Operation":
+        """This operation, with statistics that `group` shares."""
+        raise NotImplementedError
+
+    def in_parts(self, inputs: Arrays, results: Sequence["Result"], run: "Run") -> Arrays:
+        """Computes `results` by operations that are not pooled, with collectives in between."""
         raise NotImplementedError
 
 
@@ -65,6 +94,9 @@ class Result:
     summed: tuple[int, ...] = ()
 
 
+type Run = Callable[[Operation, Arrays, Sequence[Result]], Arrays]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Call:
     """All that is static in a call of an operation.
@@ -88,6 +120,12 @@ class Call:
 
     def replace(self, **changes: Any) -> "Call":
         return dataclasses.replace(self, **changes)
+
+    def of(self, operation: Operation, inputs: Arrays, results: Sequence[Result]) -> "Call":
+        """A call that serves this one, on the same target."""
+        return self.replace(
+            operation=operation, inputs=tuple(inputs), results=tuple(results), fused_backward=False
+        )
 
     def name_inputs[T](self, values: Sequence[T]) -> dict[str, T]:
         return dict(zip(self.inputs, values, strict=True))
@@ -140,11 +178,27 @@ class Call:
 
     def reference(self, *inputs: jax.Array) -> list[jax.Array]:
         """The results, from the operation's reference."""
-        computed = self.operation.reference(self.name_inputs(inputs))
+        return self._finish(self.operation.reference(self.name_inputs(inputs)), inputs)
+
+    def in_parts(
+        self,
+        inputs: Sequence[jax.Array],
+        run: Callable[["Call", Sequence[jax.Array]], Sequence[jax.Array]],
+    ) -> list[jax.Array]:
+        """The results of a pooled operation, from calls that are not pooled."""
+
+        def run_part(operation: Operation, arrays: Arrays, results: Sequence[Result]) -> Arrays:
+            part = self.of(operation, arrays, results)
+            return part.name_results(run(part, list(arrays.values())))
+
+        computed = self.operation.in_parts(self.name_inputs(inputs), self.results, run_part)
+        return self._finish(computed, inputs)
+
+    def _finish(self, computed: Arrays, inputs: Sequence[jax.Array]) -> list[jax.Array]:
         results = []
         for result, shape in zip(self.results, self.result_shapes(inputs), strict=True):
             value = computed[result.name]
             if result.summed:
                 value = value.sum(result.summed, keepdims=True)
-            results.append(jax.numpy.broadcast_to(value.astype(result.dtype), shape.shape))
+            results.append(jnp.broadcast_to(value.astype(result.dtype), shape.shape))
         return results

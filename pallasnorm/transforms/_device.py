@@ -1,9 +1,9 @@
-"""Runs a call on the arrays of one device: in the kernel, the interpreter or the reference."""
+"""Runs a call on the arrays of one device: in the kernel or in the interpreter."""
 
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -14,19 +14,17 @@ from pallasnorm.transforms._call import Call
 _INTERPRETER_LOCK = threading.Lock()
 
 
-def run(call: Call, inputs: Sequence[jax.Array], *, on_cuda: bool) -> list[jax.Array]:
+def run(call: Call, *inputs: jax.Array, on_cuda: bool) -> list[jax.Array]:
     if call.target.interpret:
         # A callback hides the interpreter's ordered effects, which most transformations refuse.
         interpret = functools.partial(_interpret, call)
         return list(jax.pure_callback(interpret, call.result_shapes(inputs), *inputs))
     if on_cuda:
         return _launch(call, *inputs)
-    if call.or_reference:
-        return call.reference(*inputs)
     raise ValueError(
-        '`implementation="pallas"` needs an NVIDIA GPU, but this call is being compiled for another '
-        'kind of device. Pass `None` to use the reference there, or `"interpret"` to run the '
-        "kernels in the interpreter."
+        '`implementation="pallas"` needs an NVIDIA GPU, but this call is being compiled for '
+        'another kind of device. Pass `None` to use the reference there, or `"interpret"` to run '
+        "the kernels in the interpreter."
     )
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from pallasnorm.kernels import _axes
 from pallasnorm.kernels._row_norm.tiling import Tiling
@@ -73,7 +72,9 @@ class Cursor:
         return self.machine.zero_outside((place.row_limit, self.shape[-1]), place, value)
 
     def row_sums(self, values: Sequence[jax.Array], *, round: int) -> list[jax.Array]:
-        return self.machine.row_sums(self.tile, values, step=self.step, round=round)
+        return self.machine.row_sums(
+            self.tile, [value.sum(axis=1) for value in values], step=self.step, round=round
+        )
 
     def _place(self, tile: Tile) -> Place:
         tiling, height = self.tiling, self.shape[self.tiling.axis]

@@ -183,6 +183,7 @@ def _backward_cycles(tiling: Tiling, live: int, row_bytes: int, steps: int, wave
     if step_bytes > 1.5 * _BYTES_IN_FLIGHT:
         memory *= 1.05
     ends = 3000 / overlap + 10 * tile.elements * tiling.warpgroups
+    ends += 500 * (tiling.cluster - 1)
     if tiling.rows == 1 and tile.vector == 8:
         ends += 1000  # The partial row leaves in half sectors.
     return waves * (steps * (max(memory, compute) + 0.2 * compute) + ends)

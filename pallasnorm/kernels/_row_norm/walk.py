@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from jax import lax
 
 from pallasnorm._types import Arrays, Shapes
@@ -39,22 +38,21 @@ class Walk:
         def locate(step: Index) -> dict[str, tuple[Ref, Place]]:
             return {name: first.after(step).locate(self.operands_gmem[name]) for name in streamed}
 
-        stream = Stream(machine, locate, self.buffers_smem)
-        for step in range(tiling.ahead):
-            stream.start(step)
+        tiles = _axes.cdiv(first.shape[tiling.axis], tiling.rows)
+        stream = Stream(
+            machine=machine,
+            locate=locate,
+            buffers_smem=self.buffers_smem,
+            steps=lax.div(tiles - 1 - first.index[tiling.axis], tiling.splits) + 1,
+            ahead=tiling.ahead,
+        )
+        stream.prime()
         held = self._load({n: r for n, r in self.operands_gmem.items() if n not in streamed})
         machine.join_team()
-
-        def advance(step: jax.Array, state: T) -> T:
-            machine.await_copies(but_last=tiling.ahead - 1)
-            stream.start(step + tiling.ahead)
-            return visit(first.after(step), self._widen(held | stream.take(step)), state)
-
-        tiles = _axes.cdiv(first.shape[tiling.axis], tiling.rows)
-        steps = lax.div(tiles - 1 - first.index[tiling.axis], tiling.splits) + 1
-        state = lax.fori_loop(0, steps, advance, state)
-        machine.await_copies(but_last=0)  # Copies past the last row still write zeros.
-        return state
+        return stream.fold(
+            lambda step, loaded, state: visit(first.after(step), self._widen(held | loaded), state),
+            state,
+        )
 
     def _load(self, refs: dict[str, Ref]) -> Arrays:
         first = self.first

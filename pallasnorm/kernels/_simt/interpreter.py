@@ -14,8 +14,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallasnorm.kernels._simt.machine import WARPS, Grid, Machine, Ref
-from pallasnorm.kernels._simt.tile import LANES, WARP, Place
+from pallasnorm.kernels._simt.machine import MAX_ROUNDS, WARPS, Grid, Machine, Ref
+from pallasnorm.kernels._simt.tile import LANES, WARP, Index, Place, Tile
 
 
 def _extents(size: int, step: int) -> list[int]:
@@ -40,9 +40,12 @@ def _store_rectangle(ref: Ref, row: jax.Array, column: jax.Array, rectangle: jax
 
 
 class InterpretedMachine(Machine):
-    def __init__(self, grid: Grid, mailbox: Ref, team_barriers: Ref, block_barrier: Ref) -> None:
+    def __init__(
+        self, grid: Grid, mailbox: Ref, columns: Ref, team_barriers: Ref, block_barrier: Ref
+    ) -> None:
         super().__init__(grid)
         self._mailbox = mailbox
+        self._columns = columns
         self._team_barriers = team_barriers
         self._block_barrier = block_barrier
 
@@ -57,13 +60,21 @@ class InterpretedMachine(Machine):
         name: str,
     ) -> Any:
         def kernel(
-            input_refs: Any, output_refs: Any, mailboxes: Ref, scratch_refs: Any, *barriers: Ref
+            input_refs: Any,
+            output_refs: Any,
+            mailboxes: list[Ref],
+            scratch_refs: Any,
+            *barriers: Ref,
         ) -> None:
-            machine = cls(grid, mailboxes.at[lax.axis_index("block")], *barriers)
+            machine = cls(grid, *(ref.at[lax.axis_index("block")] for ref in mailboxes), *barriers)
             body(machine, input_refs, output_refs, scratch_refs)
 
         # The interpreter has no distributed shared memory, so mailboxes live in global memory.
-        mailboxes = jax.ShapeDtypeStruct((grid.blocks, *grid.mailbox_shape), jnp.float32)
+        columns = (MAX_ROUNDS, grid.team_warps // WARPS, max(grid.summed_columns, 1))
+        mailboxes = [
+            jax.ShapeDtypeStruct((grid.blocks, *shape), jnp.float32)
+            for shape in (grid.mailbox_shape, columns)
+        ]
         barrier: Any = plgpu.Barrier
         if grid.cluster > 1:
             barrier = functools.partial(plgpu.ClusterBarrier, collective_axes=("cluster",))
@@ -125,6 +136,24 @@ class InterpretedMachine(Machine):
     def shuffle(self, per_lane: jax.Array, distance: int) -> jax.Array:
         return per_lane.reshape(-1, 2, distance)[:, ::-1].reshape(LANES)
 
+    def unzip(self, tile: Tile, value: jax.Array) -> tuple[jax.Array, jax.Array]:
+        pairs = value.reshape(LANES, -1, 2)
+        return pairs[..., 0], pairs[..., 1]
+
+    def zip(self, tile: Tile, even: jax.Array, odd: jax.Array) -> jax.Array:
+        return jnp.stack([even, odd], axis=-1).reshape(tile.shape)
+
+    def column_sums(
+        self, tile: Tile, values: Sequence[jax.Array], *, round: int
+    ) -> list[jax.Array]:
+        own = jnp.concatenate([value.reshape(tile.rows, -1).sum(axis=0) for value in values])
+        self._columns[round, self.member, : own.size] = own
+        self._await_team(round)
+        totals = (
+            self._columns[round, :, : own.size].sum(axis=0).reshape(-1, tile.lanes, tile.vector)
+        )
+        return [jnp.tile(total, (tile.rows, 1)) for total in totals]
+
     def sync_block(self) -> None:
         # Two barriers in turn: the interpreter forbids arriving at one while a peer still waits.
         for barrier in (self._block_barrier.at[0], self._block_barrier.at[1]):
@@ -137,7 +166,10 @@ class InterpretedMachine(Machine):
     def _exchange(self, per_warp: Sequence[jax.Array], slot: jax.Array, use: jax.Array) -> Ref:
         mailbox = self._mailbox.at[slot, self.team, : len(per_warp)]
         mailbox[:, pl.ds(self.member * WARPS, WARPS)] = jnp.stack(per_warp)[:, ::WARP]
+        self._await_team(slot)
+        return mailbox
+
+    def _await_team(self, slot: Index) -> None:
         barrier = self._team_barriers.at[slot * self.grid.teams + self.team]
         plgpu.barrier_arrive(barrier)
         plgpu.barrier_wait(barrier)
-        return mailbox

@@ -31,12 +31,14 @@ class Grid:
       teams: Teams in each block.
       team_warpgroups: Warpgroups that a team has in each block.
       cluster: Blocks that a team spans. A cluster holds one team.
+      summed_columns: The most columns, of all its tiles together, that `column_sums` gets.
     """
 
     blocks: int
     teams: int = 1
     team_warpgroups: int = 1
     cluster: int = 1
+    summed_columns: int = 0
 
     @property
     def warpgroups(self) -> int:
@@ -130,12 +132,30 @@ class Machine(abc.ABC):
         """Gives lane `i` the float32 number of lane `i ^ distance` in its warp."""
 
     @abc.abstractmethod
+    def unzip(self, tile: Tile, value: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The even and the odd columns of a tile, as tiles with vectors half as long."""
+
+    @abc.abstractmethod
+    def zip(self, tile: Tile, even: jax.Array, odd: jax.Array) -> jax.Array:
+        """Undoes `unzip`."""
+
+    @abc.abstractmethod
+    def column_sums(
+        self, tile: Tile, values: Sequence[jax.Array], *, round: int
+    ) -> list[jax.Array]:
+        """Sums float32 tiles over the rows of the whole team, and gives every row the totals.
+
+        The tile is one vector wide in up to 32 lanes, and the block holds one team. A kernel may
+        use each round once, and then not `row_sums`. The order of the additions is fixed.
+        """
+
+    @abc.abstractmethod
     def sync_block(self) -> None:
         """Waits for the whole block, and for what it wrote to shared memory."""
 
     @abc.abstractmethod
     def join_team(self) -> None:
-        """Call once before `row_sums`. It can wait for the cluster, so start loads before it."""
+        """Call once before any sum. It can wait for the cluster, so start loads before it."""
 
     @abc.abstractmethod
     def _exchange(self, per_warp: Sequence[jax.Array], slot: jax.Array, use: jax.Array) -> Ref:
@@ -147,13 +167,13 @@ class Machine(abc.ABC):
     def row_sums(
         self, tile: Tile, values: Sequence[jax.Array], *, step: Index = 0, round: int = 0
     ) -> list[jax.Array]:
-        """Sums float32 tiles along their rows, across the team. Each lane gets its row's totals.
+        """Sums each lane's float32 numbers over the lanes of its row, across the team.
 
         The order of the additions depends on the tile and the team alone. `step` counts the
         iterations of the enclosing loop and `round` the calls within one.
         """
         assert len(values) <= MAX_SUMS and round < MAX_ROUNDS
-        sums = [self._butterfly(value.sum(axis=1), min(tile.lanes, WARP)) for value in values]
+        sums = [self._butterfly(value, min(tile.lanes, WARP)) for value in values]
         if tile.lanes <= WARP:
             return sums
 

@@ -5,13 +5,17 @@ from typing import Any
 
 import jax.experimental.mosaic.gpu as mgpu
 import numpy as np
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
+from jax.typing import DTypeLike
 
 from pallasnorm._compat import mosaic_utils
+from pallasnorm.kernels._simt.tile import Tile
 
 type Value = Any
 
+REF = plgpu.RefType()
 _MAX_ACCESS_BYTES = 16
 
 
@@ -29,6 +33,10 @@ def scalar(array: Any) -> Value:
     if isinstance(register.type, ir.VectorType):
         return vector.extract(register, [], [0])
     return register
+
+
+def tile_type(tile: Tile, dtype: DTypeLike) -> Any:
+    return plgpu.ShapeDtypeStruct(tile.shape, dtype, tile.layout)
 
 
 def from_registers(registers: Sequence[Value], layout: Any, shape: tuple[int, ...]) -> Any:
@@ -54,6 +62,11 @@ def emit(code: str, *operands: Value, results: Sequence[Any] = (), **options: An
     return mosaic_utils.inline_ptx(
         code, *operands, result_types=results or None, has_side_effects=True, **options
     )
+
+
+def statement(code: str, **options: Any) -> None:
+    """PTX with no operands, straight from a kernel body."""
+    plgpu.inline_mgpu()(lambda _: emit(code, **options))()
 
 
 def address(ref: Value, *index: Value) -> Value:
@@ -141,3 +154,25 @@ def widen_bfloat16(value: Value) -> Value:
         halves += [arith.shli(word, constant(16)), arith.andi(word, constant(-(1 << 16)))]
     bits = vector.from_elements(ir.VectorType.get((len(halves),), words.word), halves)
     return vector.bitcast(ir.VectorType.get((len(halves),), ir.F32Type.get()), bits)
+
+
+def expect_bytes(mbarrier: Value, count: int) -> None:
+    """Makes the current phase of this block's mbarrier end once `count` bytes have landed."""
+    code = f"mbarrier.arrive.expect_tx.shared.b64 _, [$0], {count};"
+    emit(code, mbarrier, predicate=below(mgpu.thread_idx(), 1))
+
+
+def push(value: Value, peer: Value, place: Value, mbarrier: Value, predicate: Value) -> None:
+    """Stores a float32 at `place` in block `peer`, and counts it on that block's mbarrier."""
+    code = """{ .reg .b32 place, counter;
+        @$4 mapa.shared::cluster.u32 place, $0, $2;
+        @$4 mapa.shared::cluster.u32 counter, $1, $2;
+        @$4 st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [place], $3, [counter]; }"""
+    emit(code, place, mbarrier, peer, value, predicate)
+
+
+def await_bytes(mbarrier: Value, phase: Value) -> None:
+    code = """{ .reg .pred done;
+        wait: mbarrier.try_wait.parity.shared.b64 done, [$0], $1;
+        @!done bra wait; }"""
+    emit(code, mbarrier, phase, convergent=True)

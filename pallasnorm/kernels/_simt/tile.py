@@ -81,6 +81,11 @@ class Tile:
     def layout(self) -> Any:
         return _layout(self.vector)
 
+    @property
+    def halved(self) -> "Tile":
+        """The tile that holds every other column of this one."""
+        return Tile(self.lanes, self.vectors, self.vector // 2)
+
     def lane_rows(self, first_row: Index = 0) -> jax.Array:
         """Each lane's row, for a tile that starts at `first_row`."""
         shift = min(self.lanes, LANES).bit_length() - 1

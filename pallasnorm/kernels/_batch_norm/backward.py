@@ -1,0 +1,141 @@
+"""The backward kernel: a pass that sums over each channel, a pass that writes dx, or both.
+
+With g the cotangent of the activation's input, the bias's gradient is Σg and the weight's Σg·x̂:
+
+    dx = (g - mean(g) - x̂ * mean(g * x̂)) * weight * rstd
+
+In inference the means drop out, and one pass does it all.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallasnorm._types import Arrays, BatchNormOptions, Shapes
+from pallasnorm.kernels import _partial_sums
+from pallasnorm.kernels._batch_norm import tiling as tilings
+from pallasnorm.kernels._batch_norm.forward import pre_activation
+from pallasnorm.kernels._batch_norm.sweep import Piece, Sweep, launch
+from pallasnorm.kernels._batch_norm.tiling import Geometry, Tiling
+from pallasnorm.kernels._simt import Ref
+from pallasnorm.kernels._target import Target
+
+_SUMS = ("bias", "weight")
+_MEANS = {"bias": "mean_g", "weight": "mean_gx"}
+
+
+def backward(options: BatchNormOptions, inputs: Arrays, results: Shapes, target: Target) -> Arrays:
+    """Computes the gradients in `results` from `d_y`, `x`, `mean`, `var` and the parameters.
+
+    `mean_g` and `mean_gx` among the inputs stand in for this device's own means.
+    """
+    if any(x.size == 0 for x in inputs.values()):
+        return {name: jnp.zeros_like(result) for name, result in results.items()}
+    geometry = Geometry.of(options, inputs)
+    operands = geometry.flatten(inputs)
+    outputs = {}
+    for name, result in results.items():
+        # One that is still to be summed over a batch axis stays in float32 until then.
+        is_final = result.shape[: len(geometry.batch)] == geometry.batch
+        outputs[name] = geometry.output(name, result.dtype if is_final else jnp.float32)
+
+    computed = _gradients(options, geometry, operands, outputs, target)
+    gradients = {}
+    for name, result in results.items():
+        axes = tuple(axis for axis, n in enumerate(geometry.batch) if result.shape[axis] != n)
+        gradient = computed[name].sum(axes) if axes else computed[name]
+        gradients[name] = gradient.astype(result.dtype).reshape(result.shape)
+    return gradients
+
+
+def _gradients(
+    options: BatchNormOptions, geometry: Geometry, operands: Arrays, outputs: Shapes, target: Target
+) -> Arrays:
+    def run(options: BatchNormOptions, operands: Arrays, outputs: Shapes, tiling: Tiling) -> Arrays:
+        def body(sweep: Sweep, outputs_gmem: dict[str, Ref]) -> None:
+            _body(options, sweep, outputs_gmem)
+
+        return launch(body, geometry, operands, outputs, tiling, target, "batch_norm_backward")
+
+    two_passes = options.training and "x" in outputs and "mean_g" not in operands
+    sums = [name for name in _SUMS if two_passes or name in outputs]
+    if sums and (fused := tilings.fused(geometry, operands, outputs, target)):
+        return run(options, operands, outputs, fused)
+
+    first = {n: x for n, x in outputs.items() if n not in sums and not (two_passes and n == "x")}
+    tiling = tilings.split(geometry, operands, first, target)
+    partial = geometry.output("bias", jnp.float32, tiling.splits)
+    computed = run(options, operands, first | dict.fromkeys(sums, partial), tiling)
+    totals = dict.fromkeys(sums, geometry.output("bias", jnp.float32))
+    computed |= _partial_sums.finish(computed, totals, target)
+    if not two_passes:
+        return computed
+
+    if options.activation == "relu" and outputs.get("residual") == geometry.output(
+        "residual", operands["d_y"].dtype
+    ):
+        # The residual's gradient is exactly g, and reading it spares reading y as well.
+        options = dataclasses.replace(options, activation=None)
+        operands = {n: x for n, x in operands.items() if n != "y"} | {"d_y": computed["residual"]}
+    d_x = {"x": outputs["x"]}
+    operands = operands | {f"sum_{name}": computed[name] for name in sums}
+    return computed | run(options, operands, d_x, tilings.split(geometry, operands, d_x, target))
+
+
+def _body(options: BatchNormOptions, sweep: Sweep, outputs_gmem: dict[str, Ref]) -> None:
+    is_second = "mean_g" in sweep.operands_gmem or "sum_bias" in sweep.operands_gmem
+    current = sweep.begin(backwards=is_second)
+    channel = sweep.load_per_channel()
+    sweep.machine.join_team()
+    rstd = lax.rsqrt(channel["var"] + options.epsilon)
+    factor = rstd * channel["weight"] if "weight" in channel else rstd
+    two_passes = options.training and "x" in outputs_gmem and not is_second
+
+    def write_d_x(piece: Piece, g: jax.Array) -> None:
+        if options.training:
+            slope = channel["mean_gx"] * rstd
+            g = g - channel["mean_g"] - (piece.values["x"] - channel["mean"]) * slope
+        sweep.store(outputs_gmem["x"], piece, g * factor)
+
+    def take_means(sums: Arrays) -> None:
+        channel.update({_MEANS[name]: x * (1 / sweep.geometry.count) for name, x in sums.items()})
+
+    def first_pass(pieces: list[Piece], sums: Arrays) -> Arrays:
+        for piece in pieces:
+            g = _activation_gradient(options, channel, piece.values)
+            if "residual" in outputs_gmem:
+                sweep.store(outputs_gmem["residual"], piece, g)
+            if "x" in outputs_gmem and not two_passes:
+                write_d_x(piece, g)
+            # Outside the array `d_y` is zero, so the sums need no mask.
+            terms = {"bias": g, "weight": g * (piece.values["x"] - channel["mean"])}
+            sums = {name: total + terms[name] for name, total in sums.items()}
+        return sums
+
+    if "sum_bias" in channel:
+        take_means({name: channel[f"sum_{name}"] for name in _SUMS})
+    names = [name for name in _SUMS if two_passes or name in outputs_gmem]
+    sums = current.fold(first_pass, dict.fromkeys(names, sweep.tile.zeros()))
+    if names:
+        sums = dict(zip(names, sweep.totals([sums[name] for name in names], round=0), strict=True))
+    if "weight" in sums:
+        sums["weight"] *= rstd
+    for name in sorted(sums.keys() & outputs_gmem.keys()):
+        sweep.store_per_channel(outputs_gmem[name], sums[name])
+    if two_passes:
+        take_means(sums)
+        again = sweep.begin(backwards=True, again=True)
+        again.each(lambda at: write_d_x(at, _activation_gradient(options, channel, at.values)))
+
+
+def _activation_gradient(options: BatchNormOptions, channel: Arrays, values: Arrays) -> jax.Array:
+    d_y = values["d_y"]
+    if options.activation is None:
+        return d_y
+    z = values["y"] if "y" in values else pre_activation(options, channel, values)
+    if options.activation == "relu":
+        return jnp.where(z > 0, d_y, 0.0)
+    sigmoid = 1 / (1 + jnp.exp(-z))
+    return d_y * sigmoid * (1 + z * (1 - sigmoid))

@@ -1,0 +1,201 @@
+"""A team's passes over its channels, whether they come first or last in memory."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallasnorm._types import Arrays, Shapes
+from pallasnorm.kernels import _axes, _simt
+from pallasnorm.kernels._batch_norm.tiling import STREAMED, Geometry, Tiling
+from pallasnorm.kernels._simt import Index, Machine, Place, Ref, Stream, Tile
+from pallasnorm.kernels._target import Target
+
+_SCALAR = Tile(1, 1, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """One tile of the values of a team's channels, and its operands in float32."""
+
+    place: Place
+    values: Arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """A team's share of one slab: one channel's planes, or a few neighbouring columns.
+
+    Attributes:
+      batch: The position on each batch axis.
+      slab: Which slab.
+      split: Which of the teams that share the slab.
+    """
+
+    machine: Machine
+    geometry: Geometry
+    tiling: Tiling
+    operands_gmem: dict[str, Ref]
+    buffers_smem: dict[tuple[str, int], Ref]
+    batch: Sequence[jax.Array]
+    split: jax.Array
+    slab: jax.Array
+
+    @property
+    def tile(self) -> Tile:
+        return self.tiling.tile
+
+    def begin(self, *, backwards: bool = False, again: bool = False) -> "Pass":
+        """Starts fetching for a pass. `again` says that the ring holds the end of an earlier one."""
+        tiling = self.tiling
+
+        def locate(step: Index) -> dict[tuple[str, int], tuple[Ref, Place]]:
+            return {
+                (name, i): (self._plane(ref), place)
+                for i, place in enumerate(self.places(step))
+                for name, ref in self.operands_gmem.items()
+                if name in STREAMED
+            }
+
+        stream = Stream(
+            machine=self.machine,
+            locate=locate,
+            buffers_smem=self.buffers_smem,
+            steps=tiling.steps,
+            ahead=tiling.ahead,
+            backwards=backwards,
+            resident=tiling.stages if again else 0,
+        )
+        stream.prime()
+        return Pass(self, stream)
+
+    def places(self, step: Index) -> list[Place]:
+        """This warpgroup's tiles in a step. Those of all the slab's warpgroups are neighbours."""
+        tile, tiling = self.tile, self.tiling
+        member = self.split * tiling.members + self.machine.member
+        first = (step * tiling.splits * tiling.members + member) * tiling.unroll
+        across = self.geometry.tiles_across(tile)
+        places = []
+        for i in range(tiling.unroll):
+            row, column = lax.div(first + i, across), lax.rem(first + i, across)
+            if not self.geometry.planar:
+                column = self.slab
+            columns = column * tile.columns + tile.lane_columns()
+            limit = _axes.cdiv(self.geometry.width, tile.columns) * tile.columns - tile.vector + 1
+            places.append(Place(tile, tile.lane_rows(row * tile.rows), columns, column_limit=limit))
+        return places
+
+    def zero_outside(self, piece: Piece, value: jax.Array) -> jax.Array:
+        shape = self.geometry.height, self.geometry.width
+        return self.machine.zero_outside(shape, piece.place, value)
+
+    def store(self, ref: Ref, piece: Piece, value: jax.Array) -> None:
+        self.machine.store(self._plane(ref), piece.place, value.astype(ref.dtype))
+
+    def load_per_channel(self) -> Arrays:
+        """The operands with one value a channel, as float32 tiles."""
+        loaded = {}
+        for name, ref in self.operands_gmem.items():
+            if name in STREAMED:
+                continue
+            tile = _SCALAR if self.geometry.planar else self.tile
+            columns = self.slab * tile.columns + tile.lane_columns()
+            value = self.machine.load(self._of_batch(ref), Place(tile, columns * 0, columns, 1))
+            loaded[name] = self._as_tile(self.machine.widen(tile, value))
+        return loaded
+
+    def store_per_channel(self, ref: Ref, value: jax.Array) -> None:
+        """Stores totals to this team's row of `(splits, channels)`. One row of lanes falls inside."""
+        row, tile = self._of_batch(ref).at[pl.ds(self.split, 1)], self.tile
+        if self.geometry.planar:
+            tile = _SCALAR
+            value = tile.spread(value.max(axis=1))
+        columns = self.slab * tile.columns + tile.lane_columns()
+        place = Place(tile, tile.lane_rows(self.machine.member * tile.rows), columns)
+        self.machine.store(row, place, value.astype(ref.dtype))
+
+    def totals(self, values: Sequence[jax.Array], *, round: int) -> list[jax.Array]:
+        """Sums tiles over the team's values of each channel."""
+        if not self.geometry.planar:
+            return self.machine.column_sums(self.tile, values, round=round)
+        per_lane = [_SCALAR.spread(value.sum(axis=1)) for value in values]
+        return [self._as_tile(x) for x in self.machine.column_sums(_SCALAR, per_lane, round=round)]
+
+    def _as_tile(self, value: jax.Array) -> jax.Array:
+        return self.tile.spread(value.sum(axis=1)) if self.geometry.planar else value
+
+    def _of_batch(self, ref: Ref) -> Ref:
+        return ref.at[
+            (*(0 if n == 1 else i for n, i in zip(ref.shape, self.batch, strict=False)), ...)
+        ]
+
+    def _plane(self, ref: Ref) -> Ref:
+        ref = self._of_batch(ref)
+        return ref.at[:, self.slab] if self.geometry.planar else ref
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    sweep: Sweep
+    stream: Stream[tuple[str, int]]
+
+    def fold[T](self, visit: Callable[[list[Piece], T], T], state: T) -> T:
+        """Calls `visit` with the pieces of each step."""
+        sweep = self.sweep
+
+        def on_step(step: Index, loaded: dict[tuple[str, int], jax.Array], state: T) -> T:
+            pieces = [Piece(place, {}) for place in sweep.places(step)]
+            for (name, i), value in loaded.items():
+                pieces[i].values[name] = sweep.machine.widen(sweep.tile, value)
+            return visit(pieces, state)
+
+        return self.stream.fold(on_step, state)
+
+    def each(self, visit: Callable[[Piece], None]) -> None:
+        def on_step(pieces: list[Piece], _: None) -> None:
+            for piece in pieces:
+                visit(piece)
+
+        self.fold(on_step, None)
+
+
+def launch(
+    body: Callable[[Sweep, dict[str, Ref]], None],
+    geometry: Geometry,
+    operands: Arrays,
+    outputs: Shapes,
+    tiling: Tiling,
+    target: Target,
+    name: str,
+) -> Arrays:
+    """Runs `body(sweep, output_refs)` on each team."""
+    tile = tiling.tile
+    # Neighbouring blocks take neighbouring slabs, which are neighbours in memory.
+    blocks = (*geometry.batch, tiling.splits, geometry.slabs(tile))
+    grid = _simt.Grid(
+        blocks=math.prod(blocks),
+        team_warpgroups=tiling.warpgroups,
+        cluster=tiling.cluster,
+        summed_columns=2 * (1 if geometry.planar else tile.columns),
+    )
+    streamed = {
+        (name, i): (tile, x.dtype)
+        for name, x in operands.items()
+        for i in range(tiling.unroll)
+        if name in STREAMED
+    }
+
+    def kernel(machine: Machine, operands_gmem: Any, outputs_gmem: Any, buffers_smem: Any) -> None:
+        *batch, split, slab = _axes.unravel(machine.block, blocks)
+        sweep = Sweep(machine, geometry, tiling, operands_gmem, buffers_smem, batch, split, slab)
+        body(sweep, outputs_gmem)
+
+    buffers = _simt.stream_buffers(streamed, tiling.stages, grid)
+    computed: Arrays = _simt.launch(
+        kernel, operands, outputs, grid=grid, target=target, name=name, scratch=buffers
+    )
+    return computed

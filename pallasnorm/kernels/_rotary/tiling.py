@@ -1,0 +1,133 @@
+"""How heads are shared among lanes and blocks: rules on shape and device."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+from pallasnorm._types import Arrays, RotaryOptions, Shapes
+from pallasnorm.kernels._axes import cdiv
+from pallasnorm.kernels._simt import WARP, Tile
+from pallasnorm.kernels._target import Target
+
+MAX_HEAD_SIZE = 1024
+MAX_HEADS = 2**31 - 2**24
+
+type Axis = int | str
+"""A batch axis by its number, or one of the op's by its letter."""
+
+
+class Span(NamedTuple):
+    """A run of a head's channels that is moved as one tile."""
+
+    start: int
+    stop: int
+    tile: Tile
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tiling:
+    """A block holds a tile of heads along one axis, and reuses their angles along another.
+
+    Attributes:
+      sizes: The size of each axis of x but the last, in x's order.
+      pairs: Holds the first channel of each pair; its twin holds the second.
+      spans: The two halves, or all the interleaved pairs; then any channels that are not rotated.
+      row_axis: The axis along which a tile's rows run.
+      reuse_axis: An axis along which the angles stay the same, if there is one.
+      unroll: Tiles along `reuse_axis` that a block loads at once.
+      steps: How many times it does so.
+    """
+
+    sizes: dict[Axis, int]
+    pairs: Tile
+    spans: list[Span]
+    row_axis: Axis
+    reuse_axis: Axis | None = None
+    unroll: int = 1
+    steps: int = 1
+
+    @property
+    def blocks(self) -> dict[Axis, int]:
+        per_block = {self.row_axis: self.pairs.rows, self.reuse_axis: self.unroll * self.steps}
+        return {axis: cdiv(size, per_block.get(axis, 1)) for axis, size in self.sizes.items()}
+
+
+def obstacle(options: RotaryOptions, operands: Arrays) -> str | None:
+    """Why the kernels cannot take this call, if they cannot."""
+    *leading, head_size = operands["x"].shape
+    if head_size > MAX_HEAD_SIZE:
+        return f"they take a head size of up to {MAX_HEAD_SIZE}, but `x` has {head_size}"
+    if math.prod(leading) > MAX_HEADS:
+        return f"they take up to {MAX_HEADS} heads in all, but `x` has {math.prod(leading)}"
+    if options.interleaved and head_size % 2:
+        return f"they need an even head size for interleaved pairs, but `x` has {head_size}"
+    if "weight" in operands and operands["weight"].shape[options.x_axes.index("s")] > 1:
+        return "they take no `weight` that varies along the sequence"
+    return None
+
+
+def axes_of(options: RotaryOptions, name: str, array: Any) -> tuple[Axis, ...]:
+    """The axes of an operand or a result, but the last."""
+    letters = options.axes(name)
+    return (*range(len(array.shape) - 1 - len(letters)), *letters)
+
+
+def choose(options: RotaryOptions, operands: Arrays, results: Shapes, target: Target) -> Tiling:
+    arrays: list[tuple[str, Any]] = [*operands.items(), *results.items()]
+    heads = [(name, x) for name, x in arrays if name in ("x", "y", "d_y")]
+
+    def varying(*names: str) -> dict[Axis, int]:
+        return {
+            axis: size
+            for name, x in arrays
+            for axis, size in zip(axes_of(options, name, x), x.shape, strict=False)
+            if name in names and size > 1
+        }
+
+    known = varying(*operands)
+    order = axes_of(options, "x", heads[0][1])
+    sizes = {axis: known.get(axis, 1) for axis in order}
+    itemsize = max(x.dtype.itemsize for _, x in heads)
+    pairs, spans = _tiles(options, heads[0][1].shape[-1], itemsize)
+
+    # A block has one weight, and one sum of its gradient.
+    free = [axis for axis in sizes if axis not in varying("weight")]
+    angle_axes = varying("cos", "sin", "freqs", "inv_freq", "positions")
+
+    def waste(axis: Axis) -> tuple[float, bool]:
+        padded = cdiv(sizes[axis], pairs.rows) * pairs.rows / sizes[axis]
+        return max(padded, 1.1), axis not in angle_axes
+
+    tiling = Tiling(sizes=sizes, pairs=pairs, spans=spans, row_axis=min(reversed(free), key=waste))
+    reusable = [axis for axis in free if axis not in angle_axes and axis != tiling.row_axis]
+    if not reusable:
+        return tiling
+    axis = max(reusable, key=lambda axis: sizes[axis])
+    # Reuse only once there are blocks enough for every SM.
+    spare = max(math.prod(tiling.blocks.values()) // (4 * target.multiprocessors), 1)
+    elements = sum(span.tile.elements for span in spans) * max(len(heads) - 1, 1)
+    unroll = _divisor(sizes[axis], min(spare, max(64 // elements, 1)))
+    reuse = 16 if "weight" in results else 4 if "cos" in operands else 8
+    steps = _divisor(sizes[axis] // unroll, max(min(spare, reuse) // unroll, 1))
+    return dataclasses.replace(tiling, reuse_axis=axis, unroll=unroll, steps=steps)
+
+
+def _tiles(options: RotaryOptions, head_size: int, itemsize: int) -> tuple[Tile, list[Span]]:
+    count, unrotated = options.rotary_dim // 2, head_size - options.rotary_dim
+    rest_vector = math.gcd(options.rotary_dim, head_size, 16 // itemsize)
+    vector = rest_vector // 2 if options.interleaved else math.gcd(count, rest_vector)
+    # A lane holds two vectors of x: one in each half, or two of interleaved pairs.
+    needed = max(cdiv(count, vector * (1 + options.interleaved)), cdiv(unrotated, 2 * rest_vector))
+    lanes = min(1 << (needed - 1).bit_length(), WARP)
+    pairs, end = Tile.covering(count, lanes, vector), options.rotary_dim
+    spans = [Span(0, count, pairs), Span(count, end, pairs)]
+    if options.interleaved:
+        spans = [Span(0, end, Tile.covering(end, lanes, 2 * vector))]
+    if unrotated:
+        spans.append(Span(end, head_size, Tile.covering(unrotated, lanes, rest_vector)))
+    return pairs, spans
+
+
+def _divisor(number: int, limit: int) -> int:
+    """The largest divisor of `number` up to `limit`."""
+    return max(d for d in range(1, limit + 1) if number % d == 0)

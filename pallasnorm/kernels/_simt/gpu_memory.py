@@ -1,0 +1,152 @@
+"""What each lane of the GPU machine does alone: a few predicated PTX instructions apiece."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.experimental.mosaic.gpu as mgpu
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith, vector
+
+from pallasnorm.kernels._simt import ptx
+from pallasnorm.kernels._simt.machine import Machine, Ref
+from pallasnorm.kernels._simt.tile import PER_LANE, Place, Tile
+
+_PLACE = (ptx.REF, PER_LANE, PER_LANE)
+
+
+def _masks(place: Place, shape: Sequence[int], row: Any, column: Any) -> Iterator[Any]:
+    """Whether each of a lane's vectors lies inside `shape`; `None` where it surely does."""
+    height, width = shape
+    in_rows = [] if place.row_limit <= height else [ptx.below(row, height)]
+    for start in range(0, place.tile.columns, place.tile.stride):
+        tests = in_rows
+        if start + place.column_limit > width:
+            tests = [*in_rows, ptx.below(column, width - start)]
+        yield functools.reduce(arith.andi, tests) if tests else None
+
+
+def _vectors(place: Place, ref: Any, rows: Any, columns: Any) -> Iterator[tuple[Any, int, Any]]:
+    """For each of a lane's vectors: a pointer, an offset in bytes, and its mask."""
+    row, column = ptx.scalar(rows), ptx.scalar(columns)
+    pointer = ptx.address(ref, row, column)
+    stride = place.tile.stride * mgpu.bytewidth(ref.type.element_type)
+    for i, inside in enumerate(_masks(place, ref.type.shape, row, column)):
+        yield pointer, i * stride, inside
+
+
+class GpuLanes(Machine):
+    def load(self, ref: Ref, place: Place) -> jax.Array:
+        tile = place.tile
+
+        @plgpu.inline_mgpu(arg_types=_PLACE, return_type=ptx.tile_type(tile, ref.dtype))
+        def load(_: Any, ref: Any, rows: Any, columns: Any) -> Any:
+            vector_type = ir.VectorType.get((tile.vector,), ref.type.element_type)
+            # No cache hint: `L1::no_allocate` was up to 15% slower, and `.cs` no faster.
+            opcode = "ld.shared" if ptx.is_shared(ref) else "ld.global.nc"
+            registers = [
+                ptx.load(opcode, pointer, offset, vector_type, inside)
+                for pointer, offset, inside in _vectors(place, ref, rows, columns)
+            ]
+            return ptx.from_registers(registers, tile.layout, tile.shape)
+
+        return load(ref, place.rows, place.columns)
+
+    def store(self, ref: Ref, place: Place, value: jax.Array) -> None:
+        @plgpu.inline_mgpu(arg_types=(*_PLACE, place.tile.layout))
+        def store(_: Any, ref: Any, rows: Any, columns: Any, value: Any) -> None:
+            opcode = "st.shared" if ptx.is_shared(ref) else "st.global"
+            vectors = _vectors(place, ref, rows, columns)
+            for (pointer, offset, inside), data in zip(vectors, value.registers.flat, strict=True):
+                ptx.store(opcode, pointer, offset, data, inside)
+
+        store(ref, place.rows, place.columns, value)
+
+    def prefetch(self, ref: Ref, place: Place) -> None:
+        @plgpu.inline_mgpu(arg_types=_PLACE)
+        def prefetch(_: Any, ref: Any, rows: Any, columns: Any) -> None:
+            for pointer, offset, inside in _vectors(place, ref, rows, columns):
+                ptx.emit(f"prefetch.global.L2 [$0+{offset}];", pointer, predicate=inside)
+
+        prefetch(ref, place.rows, place.columns)
+
+    def copy_async(self, ref: Ref, place: Place, smem: Ref, smem_place: Place) -> None:
+        size = place.tile.vector * ref.dtype.itemsize
+
+        @plgpu.inline_mgpu(arg_types=_PLACE * 2)
+        def copy(_: Any, *arguments: Any) -> None:
+            sources = _vectors(place, *arguments[:3])
+            for source, target in zip(sources, _vectors(smem_place, *arguments[3:]), strict=True):
+                ptx.copy_async(*source, *target[:2], size)
+
+        copy(ref, place.rows, place.columns, smem, smem_place.rows, smem_place.columns)
+
+    def commit_copies(self) -> None:
+        ptx.statement("cp.async.commit_group;")
+
+    def await_copies(self, *, but_last: int) -> None:
+        ptx.statement(f"cp.async.wait_group {but_last};")
+
+    def zero_outside(self, shape: tuple[int, int], place: Place, value: jax.Array) -> jax.Array:
+        tile = place.tile
+
+        @plgpu.inline_mgpu(
+            arg_types=(PER_LANE, PER_LANE, tile.layout),
+            return_type=ptx.tile_type(tile, value.dtype),
+        )
+        def zero_outside(_: Any, rows: Any, columns: Any, value: Any) -> Any:
+            masks = _masks(place, shape, ptx.scalar(rows), ptx.scalar(columns))
+            registers = [
+                register
+                if inside is None
+                else arith.select(inside, register, mgpu.c(0, register.type))
+                for inside, register in zip(masks, value.registers.flat, strict=True)
+            ]
+            return ptx.from_registers(registers, tile.layout, tile.shape)
+
+        return zero_outside(place.rows, place.columns, value)
+
+    def widen(self, tile: Tile, value: jax.Array) -> jax.Array:
+        if value.dtype != jnp.bfloat16 or tile.vector == 1:
+            return super().widen(tile, value)
+
+        @plgpu.inline_mgpu(arg_types=(tile.layout,), return_type=ptx.tile_type(tile, jnp.float32))
+        def widen(_: Any, value: Any) -> Any:
+            registers = [ptx.widen_bfloat16(register) for register in value.registers.flat]
+            return ptx.from_registers(registers, tile.layout, tile.shape)
+
+        return widen(value)
+
+    def unzip(self, tile: Tile, value: jax.Array) -> tuple[jax.Array, jax.Array]:
+        half = tile.halved
+
+        @plgpu.inline_mgpu(
+            arg_types=(tile.layout,), return_type=(ptx.tile_type(half, value.dtype),) * 2
+        )
+        def unzip(_: Any, value: Any) -> Any:
+            def pick(first: int) -> Any:
+                order = list(range(first, tile.vector, 2))
+                registers = [vector.shuffle(r, r, order) for r in value.registers.flat]
+                return ptx.from_registers(registers, half.layout, half.shape)
+
+            return pick(0), pick(1)
+
+        even, odd = unzip(value)
+        return even, odd
+
+    def zip(self, tile: Tile, even: jax.Array, odd: jax.Array) -> jax.Array:
+        half = tile.halved
+        order = [i // 2 + i % 2 * half.vector for i in range(tile.vector)]
+
+        @plgpu.inline_mgpu(
+            arg_types=(half.layout,) * 2, return_type=ptx.tile_type(tile, even.dtype)
+        )
+        def interleave(_: Any, even: Any, odd: Any) -> Any:
+            pairs = zip(even.registers.flat, odd.registers.flat, strict=True)
+            registers = [vector.shuffle(a, b, order) for a, b in pairs]
+            return ptx.from_registers(registers, tile.layout, tile.shape)
+
+        return interleave(even, odd)

@@ -1,0 +1,51 @@
+"""The arithmetic of batch norm, on checked operands."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallasnorm._types import Arrays, BatchNormOptions
+from pallasnorm.reference._shared import Average, widen
+
+_ACTIVATIONS = {None: lambda z: z, "relu": jax.nn.relu, "silu": jax.nn.silu}
+
+
+def batch_norm(options: BatchNormOptions, operands: Arrays, average: Average) -> Arrays:
+    """Gives y, and in training the mean and the variance, which keep the reduced axes."""
+    values = widen(operands, options.y_dtype)
+    x, stats = values["x"], {}
+    if options.training and x.size == 0:
+        stats = dict.fromkeys(("mean", "var"), x.sum(average.axes, keepdims=True))
+    elif options.training:
+        stats["mean"] = average(x)
+        stats["var"] = average(jnp.square(x - stats["mean"]))
+    y = _ACTIVATIONS[options.activation](_pre_activation(options, values | stats))
+    return {"y": y.astype(options.y_dtype), **stats}
+
+
+def gradients(options: BatchNormOptions, operands: Arrays, average: Average) -> Arrays:
+    """What the backward kernel computes, before any sum over a channel."""
+    values = widen(operands, options.y_dtype)
+    g = values["d_y"]
+    if options.activation is not None:
+        z = values["y"] if "y" in values else _pre_activation(options, values)
+        z, g = jnp.broadcast_arrays(z, g)
+        g = jax.jvp(_ACTIVATIONS[options.activation], (z,), (g,))[1]
+    rstd = lax.rsqrt(values["var"] + options.epsilon)
+    normalised = (values["x"] - values["mean"]) * rstd
+    d_x = g
+    if "mean_g" in values:
+        d_x = g - values["mean_g"] - normalised * values["mean_gx"]
+    elif options.training:
+        d_x = g - average(g) - normalised * average(g * normalised)
+    d_x = d_x * rstd * values.get("weight", 1.0)
+    return {"x": d_x, "residual": g, "weight": g * normalised, "bias": g}
+
+
+def _pre_activation(options: BatchNormOptions, values: Arrays) -> jax.Array:
+    factor = lax.rsqrt(values["var"] + options.epsilon) * values.get("weight", 1.0)
+    z = (values["x"] - values["mean"]) * factor
+    for name in ("bias", "residual"):
+        if name in values:
+            z = z + values[name]
+    return z

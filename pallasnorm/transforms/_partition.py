@@ -1,0 +1,130 @@
+"""Lowers the primitive: each device runs the kernel on its own part of the arrays."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.interpreters import mlir
+from jax.sharding import NamedSharding
+
+from pallasnorm import _compat
+from pallasnorm._types import Group
+from pallasnorm.transforms import _device
+from pallasnorm.transforms._bind import mesh_of
+from pallasnorm.transforms._call import Call, Label, Result
+from pallasnorm.transforms._placement import Placement
+from pallasnorm.transforms._primitive import kernel_p
+
+_compat.lowers_with_devices(kernel_p)
+
+
+def obstacle(x: jax.Array) -> str | None:
+    """Why the kernels cannot serve the mesh of x, if they cannot."""
+    for mesh in (jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh()):
+        auto = [axis for axis in mesh.auto_axes if mesh.shape[axis] > 1]
+        if auto and not mesh.are_all_axes_auto:
+            return (
+                "they cannot be partitioned over a mesh that mixes Auto axes with Explicit or "
+                f"Manual ones, but the mesh is {mesh}"
+            )
+    return None
+
+
+def lower(context: Any, *values: Any, call: Call, on_cuda: bool) -> Any:
+    mesh = mesh_of(context.avals_in)
+    if call.or_reference and not on_cuda:
+        function = call.reference  # The partitioner knows what to do with plain `jax.numpy`.
+    elif not _compat.spans_devices(context):
+        function = functools.partial(_device.run, call, on_cuda=on_cuda)
+    elif mesh.explicit_axes:
+        function = functools.partial(_over_explicit_axes, call, on_cuda)
+    else:
+        function = _over_auto_axes(call, on_cuda, context.avals_in)
+    return mlir.lower_fun(function)(context, *values)
+
+
+def _over_explicit_axes(call: Call, on_cuda: bool, *inputs: jax.Array) -> Any:
+    types = [jax.typeof(x) for x in inputs]
+    placement, mesh = Placement.of(call, types), mesh_of(types)
+    return jax.shard_map(
+        functools.partial(_on_each_device, call, placement, on_cuda),
+        mesh=mesh,
+        axis_names={*mesh.explicit_axes, *mesh.auto_axes},
+        in_specs=tuple(map(placement.spec, call.input_labels(inputs))),
+        out_specs=list(map(placement.spec, call.result_labels(inputs))),
+        check_vma=False,
+    )(*inputs)
+
+
+def _over_auto_axes(call: Call, on_cuda: bool, types: Sequence[Any]) -> Any:
+    """The shardings are known only once XLA has propagated them, and calls `partition`."""
+    input_labels, result_labels = call.input_labels(types), call.result_labels(types)
+
+    def partition(mesh: Any, inputs: Sequence[Any], _: Any) -> Any:
+        if mesh.empty:  # Devices, but no names for their axes.
+            whole = _compat.replicated(inputs[0].sharding)
+            return mesh, on_one, [whole] * len(result_labels), (whole,) * len(inputs)
+        placement = Placement.of(call, inputs)
+        return (
+            mesh,
+            functools.partial(_on_each_device, call, placement, on_cuda),
+            [NamedSharding(mesh, placement.spec(labels)) for labels in result_labels],
+            tuple(NamedSharding(mesh, placement.spec(labels)) for labels in input_labels),
+        )
+
+    def on_one(*inputs: jax.Array) -> list[jax.Array]:
+        return _device.run(call, *inputs, on_cuda=on_cuda)
+
+    partitioned = custom_partitioning(on_one)
+    partitioned.def_partition(partition, sharding_rule=_sharding_rule(call, types))
+    return partitioned
+
+
+def _sharding_rule(call: Call, types: Sequence[Any]) -> SdyShardingRule:
+    """Tells Shardy which axes of the inputs and the results are the same."""
+    arrays = [*types, *call.result_shapes(types)]
+    labels = [*call.input_labels(types), *call.result_labels(types)]
+    largest = max(x.size for x in arrays)
+
+    def factor(array: int, axis: int, label: Label) -> str:
+        # How a weight is sharded along the width must not spread to the activations.
+        alone = call.operation.needs_whole(label) and arrays[array].size < largest
+        return f"own_{array}_{axis}" if label is None or alone else f"axis_{label}"
+
+    mappings = [
+        ArrayMapping(*(factor(array, axis, label) for axis, label in enumerate(its_labels)))
+        for array, its_labels in enumerate(labels)
+    ]
+    return SdyShardingRule(tuple(mappings[: len(types)]), tuple(mappings[len(types) :]))
+
+
+def _on_each_device(
+    call: Call, placement: Placement, on_cuda: bool, *inputs: jax.Array
+) -> list[jax.Array]:
+    """Runs a call on one device's parts, and adds up over the devices the results that are sums."""
+
+    def summed_over(result: Result) -> tuple[Any, ...]:
+        labels = call.labels(result.name, inputs)
+        return placement.axes([labels[axis] for axis in result.summed])
+
+    def run(call: Call, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        return _device.run(call, *inputs, on_cuda=on_cuda)
+
+    # A sum is rounded once, after the devices' shares have been added.
+    in_float32 = [
+        Result(result.name, np.dtype(np.float32), result.summed) if summed_over(result) else result
+        for result in call.results
+    ]
+    own = call.replace(results=tuple(in_float32))
+    if pooled := placement.axes([label for label in placement.cuts if call.operation.pools(label)]):
+        shares = own.replace(operation=call.operation.across(Group(pooled, lax.axis_size(pooled)))).in_parts(inputs, run)
+    else:
+        shares = run(own, inputs)
+    return [
+        lax.psum(share, summed_over(result)).astype(result.dtype) if summed_over(result) else share
+        for result, share in zip(call.results, shares, strict=True)
+    ]
