@@ -1,14 +1,12 @@
 """Every use of a JAX name that is not public, and every difference between JAX versions."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
-from jax._src import config, dispatch
+from jax._src import dispatch
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.extend.core import Primitive
 
-__all__ = ["lowers_with_devices", "mosaic_utils", "plain_types", "spans_devices"]
+__all__ = ["lowers_with_devices", "mosaic_utils", "replicated", "spans_devices"]
 
 
 def lowers_with_devices(primitive: Primitive) -> None:
@@ -24,8 +22,6 @@ def spans_devices(lowering_context: Any) -> bool:
     return bool(getattr(context, "num_devices", 1) > 1)
 
 
-@contextlib.contextmanager
-def plain_types() -> Iterator[None]:
-    """Traces as on one device: with no mesh, and no check of what varies across one."""
-    with config.abstract_mesh_context_manager_off(), config._check_vma(False):
-        yield
+def replicated(like: Any) -> Any:
+    """The sharding that gives all of an array to each device of one that has no mesh."""
+    return type(like).get_replicated(like._device_assignment)

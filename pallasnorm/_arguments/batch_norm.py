@@ -41,7 +41,7 @@ def batch_norm(
     x = checks.float_array("x", x)
     if x.ndim < 2:
         raise ValueError(
-            f"`x` must have a batch axis and a channel axis, so rank 2 or more, but got shape {x.shape}."
+            f"`x` must have rank 2 or more, for a batch and channels, but got shape {x.shape}."
         )
     if isinstance(axis, tuple | list | range):
         raise TypeError(f"`axis` must be an int, the channel axis, but got {axis!r}.")

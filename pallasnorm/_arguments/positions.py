@@ -24,7 +24,7 @@ def integers(name: str, value: Any, *, table: tuple[str, int] | None = None) -> 
         table_name, length = table
         if not 0 <= known.min() <= known.max() < length:
             raise ValueError(
-                f"`{name}` must lie in the {length} rows of `{table_name}`, from 0 to {length - 1}, "
+                f"`{name}` must lie in the {length} rows of `{table_name}`, 0 to {length - 1}, "
                 f"but got values from {known.min()} to {known.max()}."
             )
     if (limits := jnp.iinfo(array.dtype)).max > _INT32_MAX:  # Too large must not wrap into range.

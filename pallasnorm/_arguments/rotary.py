@@ -98,7 +98,7 @@ def with_tables(
         if not is_shared:
             raise ValueError(
                 f"`positions` picks rows of a table of shape (s, w), but `{name}` has shape "
-                f"{table.shape}. Leave `positions` out if the table already has a row for each token."
+                f"{table.shape}. Leave `positions` out if the table has a row for each token."
             )
         positions = position_checks.integers("positions", positions, table=(name, length))
     elif length < tokens:
@@ -155,7 +155,7 @@ def with_norm(
 
 def _with_positions(call: RotaryCall, positions: jax.Array) -> RotaryCall:
     batch, tokens = call.size("b"), call.size("s")
-    shapes = {(tokens,): "s"}
+    shapes: dict[tuple[int, ...], str] = {(tokens,): "s"}
     if "b" in call.options.x_axes:
         shapes |= dict.fromkeys([(batch, tokens), (1, tokens)], "bs")
     if positions.shape not in shapes:
@@ -187,7 +187,8 @@ def _rotary_dim(call: RotaryCall, name: str, width: int, rotary_dim: Any) -> int
             raise ValueError(
                 f"`rotary_dim` is needed: `{name}` has width {width} and x a head size of "
                 f"{head_size}. Pass `rotary_dim={2 * width}` if the table is half width, one value "
-                f"a pair (flash-attn), or `rotary_dim={width}` if it is full width (apex, Hugging Face)."
+                f"a pair (flash-attn), or `rotary_dim={width}` if it is full width "
+                "(apex, Hugging Face)."
             )
         if width % 2 or not 0 < width <= head_size:
             raise ValueError(

@@ -175,8 +175,8 @@ def _bounds(bounds: Any, dtype: np.dtype) -> tuple[float, float]:
     low, high = (checks.number("quantize.bounds", bound) for bound in bounds)
     if not lowest <= low <= high <= highest:
         raise ValueError(
-            f"`quantize.bounds` must be `(low, high)` with {lowest:g} <= low <= high <= {highest:g} "
-            f"for {dtype}, but got {bounds}."
+            f"`quantize.bounds` must be `(low, high)` with {lowest:g} <= low <= high <= {highest:g}"
+            f" for {dtype}, but got {bounds}."
         )
     if dtype == jnp.int8 and not (low.is_integer() and high.is_integer()):
         raise ValueError(f"`quantize.bounds` must be whole numbers for int8, but got {bounds}.")

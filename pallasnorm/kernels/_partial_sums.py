@@ -14,7 +14,7 @@ from pallasnorm.kernels._simt import LANES, Grid, Index, Machine, Place, Ref, Ti
 from pallasnorm.kernels._target import Target
 
 # The final kernel has all its loads in flight at once. XLA's reduction takes over beyond that.
-_MAX_ROWS = 528
+_MAX_ROWS = 1056
 _MIN_LANES = 8  # A whole sector of float32.
 
 
@@ -58,7 +58,7 @@ def finish(partials: Arrays, results: Shapes, target: Target) -> Arrays:
     """Sums `partials` down to the shapes of `results`: where it can, all in one launch."""
     stacks = {name: _as_stacks(partials[name], result.shape) for name, result in results.items()}
     own = {name: stack for name, stack in stacks.items() if stack is not None}
-    finished = {}
+    finished: Arrays = {}
     for shape in dict.fromkeys(stack.shape for stack in own.values()):
         alike = {name: stack for name, stack in own.items() if stack.shape == shape}
         finished |= _launch(alike, results, target)

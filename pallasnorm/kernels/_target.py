@@ -25,17 +25,17 @@ class Target:
     def clusters(self, size: int) -> int:
         """How many clusters surely run at once, at one block an SM.
 
-        A cluster lies within a GPC, and GPCs have any even number of SMs. An H100 runs 30 clusters
-        of 4 at once; 32 take two waves.
+        A cluster lies within a GPC, and the GPCs of a card differ in size. With 132 SMs, 30
+        clusters of 4 run at once; 32 of them, or 40 clusters of 3, take two waves.
         """
         usable = self.multiprocessors if size <= 2 else self.multiprocessors * 10 // 11
-        return max(usable // size, 1) if size <= 4 else max((usable - size) // size, 1)
+        return max((usable if size in (1, 2, 4) else usable * 9 // 10) // size, 1)
 
 
 H100 = Target(multiprocessors=132)
 
 # The interpreter gives each warpgroup a thread of XLA's CPU pool, and hangs at a barrier if the
-# pool is smaller than the block. So it gets blocks of one warpgroup, which it has the registers for.
+# pool is smaller than the block. So it gets blocks of one warpgroup, which may hold any row.
 # It gets few multiprocessors so that small inputs reach the loops that large ones reach on a card.
 INTERPRETER = Target(multiprocessors=2, warpgroups=False, interpret=True)
 

@@ -81,7 +81,8 @@ class _Forward(_BatchOperation):
         return _STATS if self.options.training else ()
 
     def fuses(self, name: str) -> bool:
-        return name not in _STATS
+        # Whether a group's cotangents are already summed depends on the map: leave that to JAX.
+        return name not in _STATS or (self.options.training and self.group is None)
 
     def backward(self, inputs: Arrays, results: Arrays, wanted: Sequence[str]) -> Backward:
         needed = ["x", "mean", "var", "weight"]
@@ -105,10 +106,10 @@ class _Forward(_BatchOperation):
 
 class _Backward(_BatchOperation):
     def launch(self, inputs: Arrays, results: Shapes, target: Target) -> Arrays:
-        return kernels.backward(self.options, inputs, results, target)
+        return kernels.backward(self.options, self._with_d_y(inputs), results, target)
 
     def reference(self, inputs: Arrays) -> Arrays:
-        return reference.gradients(self.options, inputs, self._average)
+        return reference.gradients(self.options, self._with_d_y(inputs), self._average)
 
     def in_parts(self, inputs: Arrays, results: Sequence[Result], run: Run) -> Arrays:
         assert self.group is not None
@@ -118,5 +119,10 @@ class _Backward(_BatchOperation):
         own = run(alone, inputs, sums + [r for r in results if r.name == "residual"])
         count = math.prod(x.shape[axis] for axis in axes)
         means = self.group.mean({"mean_g": own["bias"] / count, "mean_gx": own["weight"] / count})
+        # The kernel divides these by this device's count.
+        means |= {n: inputs[n] / self.group.size for n in ("d_mean", "d_var") if n in inputs}
         d_x = [result for result in results if result.name == "x"]
         return own | run(alone, inputs | means, d_x) if d_x else own
+
+    def _with_d_y(self, inputs: Arrays) -> Arrays:
+        return inputs if "d_y" in inputs else {"d_y": jnp.zeros_like(inputs["x"]), **inputs}

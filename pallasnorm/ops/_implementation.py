@@ -58,6 +58,7 @@ def choose(
         return None
 
     target: Target | None
+    reason: str | None
     if name == "interpret":
         target = _target.INTERPRETER
     else:

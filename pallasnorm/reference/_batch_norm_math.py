@@ -1,5 +1,7 @@
 """The arithmetic of batch norm, on checked operands."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -39,6 +41,10 @@ def gradients(options: BatchNormOptions, operands: Arrays, average: Average) -> 
     elif options.training:
         d_x = g - average(g) - normalised * average(g * normalised)
     d_x = d_x * rstd * values.get("weight", 1.0)
+    if "d_mean" in values or "d_var" in values:
+        count = math.prod(values["x"].shape[axis] for axis in options.reduced_axes)
+        from_var = 2 * (values["x"] - values["mean"]) * values.get("d_var", 0.0)
+        d_x += (values.get("d_mean", 0.0) + from_var) / count
     return {"x": d_x, "residual": g, "weight": g * normalised, "bias": g}
 
 

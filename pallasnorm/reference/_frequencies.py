@@ -46,7 +46,7 @@ def rope_inv_freq(
     if base is not None:
         if "rope_theta" in scaling and checks.number("base", base) != theta:
             raise ValueError(
-                f"`base` must equal `scaling['rope_theta']`, {theta:g}, or be left out, but got {base}."
+                f"`base` must be None or `scaling['rope_theta']`, {theta:g}, but got {base}."
             )
         theta = checks.number("base", base, minimum=np.finfo(float).tiny)
 

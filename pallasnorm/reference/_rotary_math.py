@@ -37,6 +37,7 @@ def join_pairs(first: jax.Array, second: jax.Array, *, interleaved: bool) -> jax
 
 
 def _normalise(options: RotaryOptions, x: jax.Array, weight: jax.Array | None) -> jax.Array:
+    assert options.epsilon is not None
     y = x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + options.epsilon)
     return y if weight is None else y * (weight + options.weight_offset)
 
@@ -108,7 +109,7 @@ def _pick_rows(table: jax.Array, positions: jax.Array) -> jax.Array:
 
 
 def _rearrange(array: jax.Array, have: str, want: str) -> jax.Array:
-    """Reorders the lettered axes, which stand before the last one, and adds any that are missing."""
+    """Reorders the lettered axes, which stand before the last one, and adds missing ones."""
     batch = array.ndim - 1 - len(have)
     order = [batch + have.index(axis) for axis in want if axis in have]
     array = array.transpose(*range(batch), *order, array.ndim - 1)

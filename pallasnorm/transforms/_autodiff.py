@@ -70,29 +70,21 @@ _with_fused_backward.defvjp(_forward, _backward, symbolic_zeros=True)
 def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
     """The rule of the primitive. On the kernels, its tangents can only be transposed."""
     moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-    fuses = call.operation.fuses
-    fused = {i: tangent for i, tangent in moving.items() if fuses(call.inputs[i])}
+    fused = {i: tangent for i, tangent in moving.items() if call.operation.fuses(call.inputs[i])}
     if not (call.fused_backward and fused):
         return bind(call, primals), _reference_tangents(call, primals, moving)
 
     def run(moved: _Tangents) -> list[jax.Array]:
-        results = _with_fused_backward(call, *_with(primals, moved))
-        return [
-            x if fuses(n) else lax.stop_gradient(x) for n, x in call.name_results(results).items()
-        ]
+        return _with_fused_backward(call, *_with(primals, moved))
 
     results, linear = jax.linearize(run, {i: primals[i] for i in fused})
     # The checkpoint keeps the reference's residuals out of a program that runs the kernels.
     by_reference = jax.checkpoint(functools.partial(_reference_tangents, call))
 
-    def by_kernels(moving: _Tangents) -> list[jax.Array]:
+    def by_kernels(moving: _Tangents) -> Any:
         found = linear({i: _reverse_only_p.bind(moving[i]) for i in fused})
-        if unfused := {i: tangent for i, tangent in moving.items() if i not in fused}:
-            found = jax.tree.map(lax.add, found, by_reference(primals, unfused))
-        if not all(fuses(result.name) for result in call.results):
-            pairs = zip(call.results, found, by_reference(primals, moving), strict=True)
-            found = [own if fuses(result.name) else other for result, own, other in pairs]
-        return list(found)
+        unfused = {i: tangent for i, tangent in moving.items() if i not in fused}
+        return jax.tree.map(lax.add, found, by_reference(primals, unfused)) if unfused else found
 
     if not call.or_reference:
         return results, by_kernels(moving)

@@ -46,7 +46,7 @@ class Operation(abc.ABC):
         return ()
 
     def fuses(self, name: str) -> bool:
-        """Whether `backward` covers an input or a result. Others get the reference's derivative."""
+        """Whether `backward` covers an input, or a pooled result. If not, the reference does."""
         return True
 
     # For sharding. By default, each device can work on its own part of any axis.

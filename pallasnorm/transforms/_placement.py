@@ -35,7 +35,7 @@ class Placement:
     def of(cls, call: Call, inputs: Sequence[Any]) -> "Placement":
         """The largest inputs stay where they are, and the others follow them."""
         given: dict[Label, MeshAxes] = {}
-        cuts = {}
+        cuts: dict[Label, MeshAxes] = {}
         sizes, largest = call.sizes(inputs), max(x.size for x in inputs)
         labelled = zip(call.inputs, inputs, call.input_labels(inputs), strict=True)
         for name, x, labels in sorted(labelled, key=lambda item: -item[1].size):

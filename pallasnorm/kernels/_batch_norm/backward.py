@@ -4,6 +4,7 @@ With g the cotangent of the activation's input, the bias's gradient is Σg and t
 
     dx = (g - mean(g) - x̂ * mean(g * x̂)) * weight * rstd
 
+The cotangents of the statistics add `(d_mean + 2 * (x - mean) * d_var) / count`.
 In inference the means drop out, and one pass does it all.
 """
 
@@ -94,10 +95,15 @@ def _body(options: BatchNormOptions, sweep: Sweep, outputs_gmem: dict[str, Ref])
     two_passes = options.training and "x" in outputs_gmem and not is_second
 
     def write_d_x(piece: Piece, g: jax.Array) -> None:
+        d_x = g * factor
         if options.training:
-            slope = channel["mean_gx"] * rstd
-            g = g - channel["mean_g"] - (piece.values["x"] - channel["mean"]) * slope
-        sweep.store(outputs_gmem["x"], piece, g * factor)
+            offset, slope = channel["mean_g"] * factor, channel["mean_gx"] * rstd * factor
+            if "d_mean" in channel:
+                offset -= channel["d_mean"] * (1 / sweep.geometry.count)
+            if "d_var" in channel:
+                slope -= channel["d_var"] * (2 / sweep.geometry.count)
+            d_x -= offset + (piece.values["x"] - channel["mean"]) * slope
+        sweep.store(outputs_gmem["x"], piece, d_x)
 
     def take_means(sums: Arrays) -> None:
         channel.update({_MEANS[name]: x * (1 / sweep.geometry.count) for name, x in sums.items()})

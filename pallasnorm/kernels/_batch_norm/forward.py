@@ -1,5 +1,8 @@
 """The forward kernel: a pass that measures each channel, a pass that normalises it, or both."""
 
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -8,7 +11,7 @@ from pallasnorm._types import Arrays, BatchNormOptions, Shapes
 from pallasnorm.kernels._batch_norm import tiling as tilings
 from pallasnorm.kernels._batch_norm.sweep import Pass, Piece, Sweep, launch
 from pallasnorm.kernels._batch_norm.tiling import Geometry, Tiling
-from pallasnorm.kernels._simt import Ref
+from pallasnorm.kernels._simt import Ref, lane_index
 from pallasnorm.kernels._target import Target
 
 type _Moments = tuple[jax.Array, jax.Array, jax.Array]
@@ -23,25 +26,35 @@ def forward(options: BatchNormOptions, inputs: Arrays, results: Shapes, target: 
     operands = geometry.flatten(inputs)
     outputs = {name: geometry.output(name, result.dtype) for name, result in results.items()}
 
-    def run(operands: Arrays, outputs: Shapes, tiling: Tiling) -> Arrays:
-        def body(sweep: Sweep, outputs_gmem: dict[str, Ref]) -> None:
-            _body(options, sweep, outputs_gmem)
-
+    def run(geometry: Geometry, operands: Arrays, outputs: Shapes, tiling: Tiling) -> Arrays:
+        body = functools.partial(_body, options)
         return launch(body, geometry, operands, outputs, tiling, target, "batch_norm_forward")
 
-    fused = options.training and tilings.fused(geometry, operands, outputs, target)
-    if fused:
-        computed = run(operands, outputs, fused)
+    def measure(x: Arrays) -> Arrays:
+        """Each team measures a part of each channel, and a small launch joins the parts."""
+        tiling = tilings.split(geometry, x, {}, target)
+        stats = dict.fromkeys(("mean", "var"), geometry.output("mean", jnp.float32))
+        if tiling.splits == 1:
+            return run(geometry, x, stats, tiling)
+        part = geometry.output("mean", jnp.float32, tiling.splits)
+        parts = run(geometry, x, dict.fromkeys(("count", *stats), part), tiling)
+        parts = {f"part_{name}": value for name, value in parts.items()}
+        small = dataclasses.replace(geometry, height=tiling.splits, plane=1)
+        return run(small, parts, stats, tilings.joining(small))
+
+    if (
+        options.training
+        and "y" in outputs
+        and (fused := tilings.fused(geometry, operands, outputs, target))
+    ):
+        computed = run(geometry, operands, outputs, fused)
     else:
-        computed = {}
-        if options.training:
-            x = {"x": operands["x"]}
-            tiling = tilings.split(geometry, x, {}, target)
-            partial = geometry.output("mean", jnp.float32, tiling.splits)
-            computed = _merge(run(x, dict.fromkeys(("count", "mean", "var"), partial), tiling))
+        computed = measure({"x": operands["x"]}) if options.training else {}
         if "y" in outputs:
             y = {"y": outputs["y"]}
-            computed |= run(operands | computed, y, tilings.split(geometry, operands, y, target))
+            computed |= run(
+                geometry, operands | computed, y, tilings.split(geometry, operands, y, target)
+            )
     return {name: computed[name].reshape(result.shape) for name, result in results.items()}
 
 
@@ -81,36 +94,42 @@ def _body(options: BatchNormOptions, sweep: Sweep, outputs_gmem: dict[str, Ref])
 
 def _measure(current: Pass) -> Arrays:
     """The count, mean and variance of the team's values of each channel."""
-    sweep = current.sweep
+    sweep, spread = current.sweep, current.sweep.tile.spread
+
+    def add_values(pieces: list[Piece], moments: _Moments) -> _Moments:
+        """Welford's update, for several values at once."""
+        count, mean, squares = moments
+        mean = lax.select(spread(count) == 0, pieces[0].values["x"], mean)
+        inside = [sweep.inside(piece) for piece in pieces]
+        # Outside the array x is zero, and so is this.
+        distances = [p.values["x"] - mean * spread(i) for p, i in zip(pieces, inside, strict=True)]
+        count = sum(inside, count)
+        total = sum(distances[1:], distances[0])
+        shift = total * spread(_reciprocal(count))
+        return count, mean + shift, squares + sum((x * x for x in distances), -total * shift)
+
+    def add_parts(pieces: list[Piece], moments: _Moments) -> _Moments:
+        """Chan, Golub and LeVeque's update, which joins the moments of two sets."""
+        count, mean, squares = moments
+        for piece in pieces:
+            more, distance = piece.values["part_count"], piece.values["part_mean"] - mean
+            shift = distance * (more * _reciprocal(count + more))
+            squares += piece.values["part_var"] * more + shift * count * distance
+            count, mean = count + more, mean + shift
+        return count, mean, squares
+
     zeros = sweep.tile.zeros()
-
-    def add(pieces: list[Piece], moments: _Moments) -> _Moments:
-        count = sum((sweep.zero_outside(piece, zeros + 1) for piece in pieces), zeros)
-        mean = sum((piece.values["x"] for piece in pieces), zeros) * _reciprocal(count)
-        centred = [sweep.zero_outside(piece, piece.values["x"] - mean) for piece in pieces]
-        return _combine(moments, (count, mean, sum((x * x for x in centred), zeros)))
-
-    count, mean, squares = current.fold(add, (zeros, zeros, zeros))
+    if "x" in sweep.operands_gmem:
+        count, mean, squares = current.fold(add_values, (lane_index() * 0.0, zeros, zeros))
+        count = spread(count)
+    else:
+        count, mean, squares = current.fold(add_parts, (zeros, zeros, zeros))
     team_count, total = sweep.totals([count, count * mean], round=0)
     team_mean = total / jnp.maximum(team_count, 1.0)
     [squares] = sweep.totals([squares + count * jnp.square(mean - team_mean)], round=1)
-    return {"count": team_count, "mean": team_mean, "var": squares * _reciprocal(team_count)}
+    variance = jnp.maximum(squares, 0.0) * _reciprocal(team_count)
+    return {"count": team_count, "mean": team_mean, "var": variance}
 
 
 def _reciprocal(count: jax.Array) -> jax.Array:
     return 1 / jnp.maximum(count, 1.0)
-
-
-def _combine(left: _Moments, right: _Moments) -> _Moments:
-    """The moments of two sets together, by Chan, Golub and LeVeque's update."""
-    count, distance = left[0] + right[0], right[1] - left[1]
-    shift = distance * (right[0] * _reciprocal(count))
-    return count, left[1] + shift, left[2] + right[2] + shift * left[0] * distance
-
-
-def _merge(partials: Arrays) -> Arrays:
-    """The mean and the variance of whole channels, from those of each team's share."""
-    count, zero = partials["count"], jnp.float32(0)
-    moments = count, partials["mean"], partials["var"] * count
-    count, mean, squares = lax.reduce(moments, (zero,) * 3, _combine, (count.ndim - 2,))
-    return {"mean": mean[..., None, :], "var": (squares / count)[..., None, :]}

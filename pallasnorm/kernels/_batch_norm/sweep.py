@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import lax
 from jax.experimental import pallas as pl
 
 from pallasnorm._types import Arrays, Shapes
@@ -50,7 +49,7 @@ class Sweep:
         return self.tiling.tile
 
     def begin(self, *, backwards: bool = False, again: bool = False) -> "Pass":
-        """Starts fetching for a pass. `again` says that the ring holds the end of an earlier one."""
+        """Starts fetching for a pass. With `again`, the ring holds the end of an earlier one."""
         tiling = self.tiling
 
         def locate(step: Index) -> dict[tuple[str, int], tuple[Ref, Place]]:
@@ -74,24 +73,37 @@ class Sweep:
         return Pass(self, stream)
 
     def places(self, step: Index) -> list[Place]:
-        """This warpgroup's tiles in a step. Those of all the slab's warpgroups are neighbours."""
-        tile, tiling = self.tile, self.tiling
-        member = self.split * tiling.members + self.machine.member
-        first = (step * tiling.splits * tiling.members + member) * tiling.unroll
-        across = self.geometry.tiles_across(tile)
-        places = []
-        for i in range(tiling.unroll):
-            row, column = lax.div(first + i, across), lax.rem(first + i, across)
-            if not self.geometry.planar:
-                column = self.slab
-            columns = column * tile.columns + tile.lane_columns()
-            limit = _axes.cdiv(self.geometry.width, tile.columns) * tile.columns - tile.vector + 1
-            places.append(Place(tile, tile.lane_rows(row * tile.rows), columns, column_limit=limit))
-        return places
+        """This warpgroup's patch in a step. Those of all the slab's warpgroups are neighbours."""
+        tile, tiling, geometry = self.tile, self.tiling, self.geometry
+        (down, across), patches = tiling.patch, geometry.patches(tile, tiling.patch)
+        patch = (step * tiling.splits + self.split) * tiling.members + self.machine.member
+        row, column = _axes.unravel(patch, patches)
+        first_column = (column * across if geometry.planar else self.slab) * tile.columns
+        last_column = (
+            patches[1] * across if geometry.planar else geometry.slabs(tile)
+        ) * tile.columns
+        last_row = (
+            _axes.cdiv(tiling.steps * tiling.splits * tiling.members, patches[1]) * down * tile.rows
+        )
+        rows, columns = tile.lane_rows(row * down * tile.rows), first_column + tile.lane_columns()
+        return [
+            Place(
+                tile,
+                rows + i * tile.rows,
+                columns + j * tile.columns,
+                last_row,
+                last_column - tile.vector + 1,
+            )
+            for i in range(down)
+            for j in range(across)
+        ]
 
-    def zero_outside(self, piece: Piece, value: jax.Array) -> jax.Array:
+    def inside(self, piece: Piece) -> jax.Array:
+        """For each lane, 1 if its vector lies in the array and 0 if not."""
+        ones = _SCALAR.zeros() + 1
+        place = dataclasses.replace(piece.place, tile=_SCALAR)
         shape = self.geometry.height, self.geometry.width
-        return self.machine.zero_outside(shape, piece.place, value)
+        return self.machine.zero_outside(shape, place, ones).sum(axis=1)
 
     def store(self, ref: Ref, piece: Piece, value: jax.Array) -> None:
         self.machine.store(self._plane(ref), piece.place, value.astype(ref.dtype))
@@ -109,7 +121,7 @@ class Sweep:
         return loaded
 
     def store_per_channel(self, ref: Ref, value: jax.Array) -> None:
-        """Stores totals to this team's row of `(splits, channels)`. One row of lanes falls inside."""
+        """Stores totals to the team's row of `(splits, channels)`, from one row of lanes."""
         row, tile = self._of_batch(ref).at[pl.ds(self.split, 1)], self.tile
         if self.geometry.planar:
             tile = _SCALAR
@@ -185,7 +197,7 @@ def launch(
     streamed = {
         (name, i): (tile, x.dtype)
         for name, x in operands.items()
-        for i in range(tiling.unroll)
+        for i in range(math.prod(tiling.patch))
         if name in STREAMED
     }
 

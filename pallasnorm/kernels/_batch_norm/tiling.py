@@ -2,23 +2,32 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 from jax.typing import DTypeLike
 
-from pallasnorm._types import Arrays, BatchNormOptions
+from pallasnorm._types import Arrays, BatchNormOptions, Shapes
 from pallasnorm.kernels._axes import cdiv, full_shape
-from pallasnorm.kernels._simt import LANES, Tile
+from pallasnorm.kernels._simt import LANES, WARP, Tile
+from pallasnorm.kernels._target import Target
 
 MAX_VALUES_PER_CHANNEL = 2**31 - 2**24
 
-STREAMED = ("x", "y", "d_y", "residual")
-"""The arrays of x's shape. All others have one value a channel."""
+# What an SM should have on its way from DRAM, as for the row norms.
+_BYTES_IN_FLIGHT = 32 * 1024
+# A block gets this much in one round trip, so a cluster would only add its own latency.
+_SMALL_BYTES = 16 * 1024
+# Shared memory for the sums, and for what the driver keeps.
+_RESERVED_BYTES = 28 * 1024
+
+STREAMED = ("x", "y", "d_y", "residual", "part_count", "part_mean", "part_var")
+"""The arrays of x's shape, and the moments of parts of x. All others have one value a channel."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Geometry:
-    """x as `(*batch, height, channels, plane)`, or as `(*batch, height, channels)` if `plane` is 1."""
+    """x as `(*batch, height, channels, plane)`, without the last axis if its size is 1."""
 
     batch: tuple[int, ...]
     height: int
@@ -51,12 +60,9 @@ class Geometry:
     def slabs(self, tile: Tile) -> int:
         return self.channels if self.planar else cdiv(self.channels, tile.columns)
 
-    def tiles_across(self, tile: Tile) -> int:
-        return cdiv(self.plane, tile.columns)
-
-    def tiles(self, tile: Tile) -> int:
-        """Tiles in a slab."""
-        return cdiv(self.height, tile.rows) * self.tiles_across(tile)
+    def patches(self, tile: Tile, patch: tuple[int, int] = (1, 1)) -> tuple[int, int]:
+        """How many patches of tiles cover a slab, down and across."""
+        return cdiv(self.height, tile.rows * patch[0]), cdiv(self.plane, tile.columns * patch[1])
 
     def flatten(self, inputs: Arrays) -> Arrays:
         rank = len(self.batch)
@@ -79,16 +85,17 @@ class Tiling:
 
     Attributes:
       tile: What a warpgroup loads at once: one vector in each lane.
-      unroll: Tiles in each of its steps.
+      patch: The tiles that it takes in each step, down and across.
       warpgroups: Warpgroups in a block.
       cluster: Blocks in a team.
       splits: Teams that share a slab.
+      steps: Steps in a pass.
       stages: Steps whose tiles a block keeps in shared memory.
       ahead: Steps by which it fetches ahead.
     """
 
     tile: Tile
-    unroll: int
+    patch: tuple[int, int]
     warpgroups: int
     cluster: int = 1
     splits: int = 1
@@ -110,35 +117,143 @@ def obstacle(options: BatchNormOptions, x: jax.Array) -> str | None:
     return None
 
 
-def make(
-    geometry, operands, outputs, lanes, warpgroups, cluster, splits, smem, flight=32768, per_step=64
-):
-    arrays = [x for n, x in (*operands.items(), *outputs.items()) if n in STREAMED]
-    vector = math.gcd(geometry.width, 16 // max(x.dtype.itemsize for x in arrays))
-    tile = Tile(lanes, 1, vector)
-    lane_bytes = vector * sum(x.dtype.itemsize for n, x in operands.items() if n in STREAMED)
-    per_warpgroup = cdiv(geometry.tiles(tile), warpgroups * cluster * splits)
-    unroll = min(max(per_step // lane_bytes, 1), 8, per_warpgroup)
-    steps = cdiv(per_warpgroup, unroll)
-    unroll = cdiv(per_warpgroup, steps)
-    step_bytes = lane_bytes * unroll * LANES * warpgroups
-    ahead = min(cdiv(flight, step_bytes), steps, 8)
-    stages = min(max(smem // step_bytes, ahead + 1), steps)
+def fused(geometry: Geometry, operands: Arrays, outputs: Shapes, target: Target) -> Tiling | None:
+    """A tiling in which one team has all of a slab, if that beats a launch for each pass."""
+    rule = _fused_planes if geometry.planar else _fused_strips
+    sizes = (1, 2, 3, 4, 8) if target.hopper and target.warpgroups else (1,)
+    return rule(
+        geometry, _vector(geometry, operands, outputs), _value_bytes(operands), sizes, target
+    )
+
+
+def _fused_planes(
+    geometry: Geometry, vector: int, value_bytes: int, sizes: tuple[int, ...], target: Target
+) -> Tiling | None:
+    tile, teams = _planar_tile(geometry, vector), math.prod(geometry.batch) * geometry.channels
+    slab_bytes = math.prod(geometry.patches(tile)) * LANES * vector * value_bytes
+    # At least two blocks an SM: while one waits for its team's sums, another moves data.
+    capacity = (target.shared_bytes - _RESERVED_BYTES) // 2
+
+    def is_enough(size: int) -> bool:
+        if 2 * teams * size <= target.multiprocessors:
+            return slab_bytes <= size * _SMALL_BYTES
+        return slab_bytes <= size * capacity * 2 // 3 or vector == 1
+
+    cluster = min(filter(is_enough, {*sizes} - {3}), default=sizes[-1])
+    # What the ring cannot hold is read again, from L2 as far as the slabs in flight fit there.
+    fills_card = 4 * teams * cluster > 3 * target.multiprocessors
+    if slab_bytes > cluster * capacity * (5 if fills_card else 1):
+        return None
+    if teams * cluster > 4 * target.multiprocessors and slab_bytes <= cluster * capacity * 2 // 3:
+        target = dataclasses.replace(target, warpgroups=False)  # Three small blocks an SM.
+    return _tiling(geometry, tile, value_bytes, target, cluster=cluster, capacity=capacity)
+
+
+def _fused_strips(
+    geometry: Geometry, vector: int, value_bytes: int, sizes: tuple[int, ...], target: Target
+) -> Tiling | None:
+    """Narrow strips of every row waste DRAM bandwidth. They pay if x fits the chip in one wave."""
+    narrowest = min(16 if vector > 4 else 8, geometry.channels)
+    tiles = [Tile(1 << bit, 1, vector) for bit in range(6) if narrowest <= vector << bit <= 64]
+    block_bytes = {
+        (tile, size): max(geometry.height * tile.columns * value_bytes / size, _SMALL_BYTES)
+        for size in sizes
+        for tile in tiles
+        if math.prod(geometry.batch) * geometry.slabs(tile) <= target.clusters(size)
+    }
+    capacity = target.shared_bytes - _RESERVED_BYTES
+    if min(block_bytes.values(), default=math.inf) > capacity:
+        return None
+    tile, cluster = min(block_bytes, key=lambda option: block_bytes[option])
+    return _tiling(geometry, tile, value_bytes, target, cluster=cluster, capacity=capacity)
+
+
+def split(geometry: Geometry, operands: Arrays, outputs: Shapes, target: Target) -> Tiling:
+    """A tiling for one pass, with each slab shared among enough blocks to fill the card."""
+    vector = _vector(geometry, operands, outputs)
+    tile = _planar_tile(geometry, vector) if geometry.planar else _strip_tile(geometry, vector)
+    slabs = math.prod(geometry.batch) * geometry.slabs(tile)
+    most = cdiv(math.prod(geometry.patches(tile)), 4)
+    blocks = target.multiprocessors * (1 if vector > 2 else 2)
+
+    def idle_share(splits: int) -> float:
+        return max(cdiv(slabs * splits, blocks) * blocks / (slabs * splits), 1.05)
+
+    counts = [min(max(waves * blocks // slabs, 1), most) for waves in (1, 2, 4, 8)]
+    splits = min(counts, key=idle_share)
+    return _tiling(geometry, tile, _value_bytes(operands), target, splits=splits)
+
+
+def joining(geometry: Geometry) -> Tiling:
+    """For the small launch that joins the moments of parts: many blocks, and few steps."""
+    tile = Tile(min(_power_of_two(geometry.channels), 4), 1, 1)
+    down = min(geometry.patches(tile)[0], 8)
+    steps = geometry.patches(tile, (down, 1))[0]
+    return Tiling(tile=tile, patch=(down, 1), warpgroups=1, steps=steps, stages=2, ahead=1)
+
+
+def _tiling(
+    geometry: Geometry,
+    tile: Tile,
+    value_bytes: int,
+    target: Target,
+    *,
+    cluster: int = 1,
+    splits: int = 1,
+    capacity: int = 0,
+) -> Tiling:
+    tiles = cdiv(math.prod(geometry.patches(tile)), cluster * splits)
+    warpgroups = 2 if target.warpgroups and tiles > 4 else 1
+    lane_bytes = tile.vector * value_bytes
+    members = warpgroups * cluster * splits
+
+    def steps(patch: tuple[int, int]) -> int:
+        return cdiv(math.prod(geometry.patches(tile, patch)), members)
+
+    # A step costs about as much as one more tile.
+    counts = range(1, min(max(96 // lane_bytes, 1), 8) + 1)
+    patches = [(n, 1) for n in counts] + [(1, n) for n in counts if geometry.planar]
+    patch = min(patches, key=lambda patch: steps(patch) * (math.prod(patch) + 1))
+    step_bytes = lane_bytes * math.prod(patch) * LANES * warpgroups
+    ahead = min(cdiv(_BYTES_IN_FLIGHT, step_bytes), steps(patch), 4)
     return Tiling(
         tile=tile,
-        unroll=unroll,
+        patch=patch,
         warpgroups=warpgroups,
         cluster=cluster,
         splits=splits,
-        steps=steps,
-        stages=stages,
+        steps=steps(patch),
+        stages=min(max(capacity // step_bytes, ahead + 1), steps(patch)),
         ahead=ahead,
     )
 
 
-def fused(geometry, operands, outputs, target):
-    return None
+def _planar_tile(geometry: Geometry, vector: int) -> Tile:
+    """A tile that pads a channel little, and whose rows are long runs of memory."""
+
+    def cost(tile: Tile) -> float:
+        return math.prod(geometry.patches(tile)) * (1 + 32 / min(tile.columns, geometry.plane))
+
+    return min((Tile(1 << bit, 1, vector) for bit in range(LANES.bit_length())), key=cost)
 
 
-def split(geometry, operands, outputs, target):
-    return make(geometry, operands, outputs, 8, 1, 1, 2, 0)
+def _strip_tile(geometry: Geometry, vector: int) -> Tile:
+    """The tile that pads the channels least, of those that read whole cache lines."""
+    fewest = min(8 if vector > 2 else WARP, _power_of_two(geometry.channels // vector))
+    tiles = [Tile(lanes, 1, vector) for lanes in (32, 16, 8, 4, 2, 1) if lanes >= fewest]
+    return min(tiles, key=lambda tile: geometry.slabs(tile) * tile.columns)
+
+
+def _vector(geometry: Geometry, operands: Arrays, outputs: Shapes) -> int:
+    arrays: list[tuple[str, Any]] = [*operands.items(), *outputs.items()]
+    itemsize = max(x.dtype.itemsize for name, x in arrays if name in STREAMED)
+    return math.gcd(geometry.width, 16 // itemsize)
+
+
+def _value_bytes(operands: Arrays) -> int:
+    """What a pass reads for each value of x."""
+    return sum(x.dtype.itemsize for name, x in operands.items() if name in STREAMED)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +47,11 @@ class Cursor:
         view = self.view(name, self.refs[name])
         return self.unzip([self._load(*span) for span in self.spans(view)])
 
+    def prefetch(self, name: str) -> None:
+        view = self.view(name, self.refs[name])
+        head = Tile.covering(view.shape[1], self.tiling.pairs.lanes, 1)
+        self.machine.prefetch(view, self._place(view, head).lines(view.dtype.itemsize))
+
     def store_heads(self, name: str, ref: Ref, parts: Parts) -> None:
         spans = self.spans(self.view(name, ref))
         for (view, tile), value in zip(spans, self.zip(parts), strict=True):
@@ -79,7 +85,9 @@ class Cursor:
         """The `(rows, channels)` plane of `ref` in which the tile lies."""
         axes = axes_of(self.options, name, ref)
         row_axis = "r" if "r" in axes else self.tiling.row_axis
-        index = [0 if n == 1 else self.index.get(a) for a, n in zip(axes, ref.shape, strict=False)]
+        index: list[Any] = [
+            0 if n == 1 else self.index.get(a) for a, n in zip(axes, ref.shape, strict=False)
+        ]
         if row_axis in axes:
             index[axes.index(row_axis)] = slice(None)
         else:

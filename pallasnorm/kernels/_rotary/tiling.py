@@ -26,7 +26,7 @@ class Span(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tiling:
-    """A block holds a tile of heads along one axis, and reuses their angles along another.
+    """A block holds a tile of heads along one axis, and reuses their angles for further tiles.
 
     Attributes:
       sizes: The size of each axis of x but the last, in x's order.
@@ -48,8 +48,14 @@ class Tiling:
 
     @property
     def blocks(self) -> dict[Axis, int]:
-        per_block = {self.row_axis: self.pairs.rows, self.reuse_axis: self.unroll * self.steps}
-        return {axis: cdiv(size, per_block.get(axis, 1)) for axis, size in self.sizes.items()}
+        tiles = self.tiles
+        if self.reuse_axis is not None:
+            tiles[self.reuse_axis] //= self.unroll * self.steps
+        return tiles
+
+    @property
+    def tiles(self) -> dict[Axis, int]:
+        return {**self.sizes, self.row_axis: cdiv(self.sizes[self.row_axis], self.pairs.rows)}
 
 
 def obstacle(options: RotaryOptions, operands: Arrays) -> str | None:
@@ -88,33 +94,45 @@ def choose(options: RotaryOptions, operands: Arrays, results: Shapes, target: Ta
     order = axes_of(options, "x", heads[0][1])
     sizes = {axis: known.get(axis, 1) for axis in order}
     itemsize = max(x.dtype.itemsize for _, x in heads)
-    pairs, spans = _tiles(options, heads[0][1].shape[-1], itemsize)
 
     # A block has one weight, and one sum of its gradient.
     free = [axis for axis in sizes if axis not in varying("weight")]
     angle_axes = varying("cos", "sin", "freqs", "inv_freq", "positions")
 
-    def waste(axis: Axis) -> tuple[float, bool]:
-        padded = cdiv(sizes[axis], pairs.rows) * pairs.rows / sizes[axis]
-        return max(padded, 1.1), axis not in angle_axes
+    def along(axis: Axis, vector_bytes: int) -> Tiling:
+        pairs, spans = _tiles(options, heads[0][1].shape[-1], max(vector_bytes // itemsize, 2))
+        return Tiling(sizes=sizes, pairs=pairs, spans=spans, row_axis=axis)
 
-    tiling = Tiling(sizes=sizes, pairs=pairs, spans=spans, row_axis=min(reversed(free), key=waste))
-    reusable = [axis for axis in free if axis not in angle_axes and axis != tiling.row_axis]
-    if not reusable:
+    def reusable(tiling: Tiling) -> int:
+        return max((tiling.tiles[axis] for axis in free if axis not in angle_axes), default=1)
+
+    # A sine costs more than moving an element, and a weight's gradient a partial row a block.
+    reuse = 32 if "weight" in results else 4 if "cos" in operands else 8
+
+    def cost(tiling: Tiling) -> tuple[float, ...]:
+        axis = tiling.row_axis
+        padding = tiling.tiles[axis] * tiling.pairs.rows / sizes[axis]
+        if "weight" in results:
+            return max(padding, 1.15), -min(reusable(tiling) * tiling.pairs.rows, 512)
+        return max(padding, 1.15), -min(reusable(tiling), 1 if "cos" in operands else 4)
+
+    # In order of preference: rows that are neighbours in memory gain 3%.
+    tiling = min((along(axis, size) for axis in reversed(free) for size in (16, 8)), key=cost)
+    if reusable(tiling) == 1:
         return tiling
-    axis = max(reusable, key=lambda axis: sizes[axis])
+    axis = max((a for a in reversed(free) if a not in angle_axes), key=lambda a: tiling.tiles[a])
     # Reuse only once there are blocks enough for every SM.
-    spare = max(math.prod(tiling.blocks.values()) // (4 * target.multiprocessors), 1)
-    elements = sum(span.tile.elements for span in spans) * max(len(heads) - 1, 1)
-    unroll = _divisor(sizes[axis], min(spare, max(64 // elements, 1)))
-    reuse = 16 if "weight" in results else 4 if "cos" in operands else 8
-    steps = _divisor(sizes[axis] // unroll, max(min(spare, reuse) // unroll, 1))
+    spare = max(math.prod(tiling.tiles.values()) // (4 * target.multiprocessors), 1)
+    elements = sum(span.tile.elements for span in tiling.spans) * max(len(heads) - 1, 1)
+    at_once = 32 if options.epsilon is not None and "y" in results else 64  # For registers.
+    unroll = _divisor(tiling.tiles[axis], min(spare, reuse, max(at_once // elements, 1)))
+    steps = _divisor(tiling.tiles[axis] // unroll, max(min(spare, reuse) // unroll, 1))
     return dataclasses.replace(tiling, reuse_axis=axis, unroll=unroll, steps=steps)
 
 
-def _tiles(options: RotaryOptions, head_size: int, itemsize: int) -> tuple[Tile, list[Span]]:
+def _tiles(options: RotaryOptions, head_size: int, max_vector: int) -> tuple[Tile, list[Span]]:
     count, unrotated = options.rotary_dim // 2, head_size - options.rotary_dim
-    rest_vector = math.gcd(options.rotary_dim, head_size, 16 // itemsize)
+    rest_vector = math.gcd(options.rotary_dim, head_size, max_vector)
     vector = rest_vector // 2 if options.interleaved else math.gcd(count, rest_vector)
     # A lane holds two vectors of x: one in each half, or two of interleaved pairs.
     needed = max(cdiv(count, vector * (1 + options.interleaved)), cdiv(unrotated, 2 * rest_vector))

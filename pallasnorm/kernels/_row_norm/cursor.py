@@ -42,7 +42,7 @@ class Cursor:
         return _axes.plane(ref, self.index, self.tiling.axis)
 
     def locate(self, ref: Ref) -> tuple[Ref, Place]:
-        """Where the tile's values of an operand are. If a row has one, all its lanes point at it."""
+        """Where the tile lies in an operand. If a row has one value, all its lanes read that."""
         place = self._place(self.tiling.tile_of(ref.shape, self.shape))
         if ref.shape[self.tiling.axis] == 1 < self.shape[self.tiling.axis]:
             place = dataclasses.replace(place, rows=place.rows * 0, row_limit=1)

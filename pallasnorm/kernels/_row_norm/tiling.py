@@ -16,8 +16,8 @@ MAX_WIDTH = 65536
 MAX_WIDTH_WITHOUT_CLUSTERS = 8192
 MAX_ROWS = 2**31 - 2**24
 
-# What an SM should have on its way from DRAM. Half of it starves an H200; twice costs 5 to 10%.
-_BYTES_IN_FLIGHT = 24 * 1024
+# What an SM should have on its way from DRAM. 24 KiB starves an H200; 64 KiB costs 5 to 10%.
+_BYTES_IN_FLIGHT = 30_000
 # How far ahead blocks prefetch: about what the card reads in one round trip to DRAM.
 _PREFETCH_BYTES = 3 << 20
 _BLOCK_WARPGROUPS = 4  # With more, a lane gets under 128 registers.
@@ -35,6 +35,7 @@ class Tiling:
       splits: Blocks along that axis. Each takes every `splits`-th tile.
       ahead: Steps by which a block fetches ahead; 0 where it has one tile and no loop.
       blocks_ahead: A block with one tile prefetches that of the block this much later.
+      reloads: Whether a loop loads the weights at each step, to spare their registers.
     """
 
     tile: Tile
@@ -44,6 +45,7 @@ class Tiling:
     splits: int = 1
     ahead: int = 0
     blocks_ahead: int = 0
+    reloads: bool = False
 
     @property
     def team_warpgroups(self) -> int:
@@ -109,11 +111,11 @@ def for_forward(options: RowNormOptions, operands: Arrays, target: Target) -> Ti
             return excess, team.cluster, instructions * (1 if team.warpgroups > 2 else 2)
         if tile.vector == 1 and team.cluster == 1 and team.warpgroups == _BLOCK_WARPGROUPS:
             return max(tile.elements // 2, 32), instructions
-        # Up to 32 elements and two warpgroups, several blocks share an SM and hide each other's waits.
+        # Up to 32 elements and two warpgroups, blocks share an SM and hide each other's waits.
         crowding = 1.3 if team.warpgroups > 2 else 1
         return max(tile.elements, 32), instructions * crowding * (1.2 if team.cluster > 1 else 1)
 
-    team = min((team for team in teams if team.cluster != 3), key=cost)
+    team = min(teams, key=cost)
     axis = min(
         reversed(range(len(leading))), key=lambda a: cdiv(leading[a], team.rows) / leading[a]
     )
@@ -137,6 +139,7 @@ def for_backward(operands: Arrays, results: Shapes, sums: int, axis: int, target
     groups = math.prod(leading) // leading[axis]
     row_bytes = _streamed_bytes(operands, axis)
     live = sums + sum(x.shape[-1] == width for x in operands.values())
+    held = sum(x.shape[-1] == width and x.shape[axis] == 1 for x in operands.values())
     arrays: list[Any] = [*operands.values(), *results.values()]
     dtypes = [x.dtype for x in arrays if x.shape == shape] or [np.dtype(np.float32)]
 
@@ -149,11 +152,16 @@ def for_backward(operands: Arrays, results: Shapes, sums: int, axis: int, target
                 for waves in (1, 2, 4) if groups > 1 else (1,):
                     splits = min(max(waves * target.clusters(team.cluster) // groups, 1), tiles)
                     paired = block.warpgroups == 1 and groups * splits > target.multiprocessors
-                    yield _looping(block, splits, tiles, row_bytes * (2 if paired else 1))
+                    looping = _looping(block, splits, tiles, row_bytes * (2 if paired else 1))
+                    yield looping
+                    if team.cluster > 1:
+                        yield dataclasses.replace(looping, reloads=True)
 
     def cost(tiling: Tiling) -> tuple[float, ...]:
         tile = tiling.tile
-        registers = 36 + tile.elements * (live + 0.5 + (tile.vector == 1) / 2)
+        registers = 36 + tile.elements * (
+            live + 0.5 - 0.9 * held * tiling.reloads + (tile.vector == 1) / 2
+        )
         shared = _shared_bytes(tiling, operands) + 4 * tiling.rows * tile.columns * (
             tiling.rows > 1
         )
@@ -173,6 +181,8 @@ def _backward_cycles(tiling: Tiling, live: int, row_bytes: int, steps: int, wave
     tile = tiling.tile
     exchange = 900 if tiling.cluster > 1 else 500 if tile.lanes > WARP else 350
     issue = 80 + (3 * live - 2) * tile.elements + 3 * live * tile.vectors
+    if tiling.reloads:
+        issue, exchange = issue + 2 * tile.elements, exchange + 200
     # Two blocks of one warpgroup always fit on an SM, and hide each other's waits.
     overlap = 2 if tiling.warpgroups == 1 and waves > 1 else 1
     compute = (
@@ -180,7 +190,7 @@ def _backward_cycles(tiling: Tiling, live: int, row_bytes: int, steps: int, wave
     )
     step_bytes = row_bytes * tiling.rows / tiling.cluster
     memory = step_bytes * 1.5 / 16  # An SM's share of DRAM is 16 bytes a cycle.
-    if step_bytes > 1.5 * _BYTES_IN_FLIGHT:
+    if step_bytes > 1.25 * _BYTES_IN_FLIGHT:
         memory *= 1.05
     ends = 3000 / overlap + 10 * tile.elements * tiling.warpgroups
     ends += 500 * (tiling.cluster - 1)
@@ -190,12 +200,12 @@ def _backward_cycles(tiling: Tiling, live: int, row_bytes: int, steps: int, wave
 
 
 def _teams(width: int, dtypes: Iterable[np.dtype], target: Target) -> Iterator[Tiling]:
-    """Every team that could share a row, with vectors of 16 and of 8 bytes where those divide it."""
+    """Every team that could share a row, with the longest vectors that fit, and with 8 bytes."""
     itemsize = max(dtype.itemsize for dtype in dtypes)
     widest = math.gcd(width, 16 // itemsize)
     sizes = [(1 << bit, 1) for bit in range(LANES.bit_length())]
     if target.warpgroups:
-        clusters = (1, 2, 3, 4, 8) if target.hopper else (1,)
+        clusters = (1, 2, 4, 8) if target.hopper else (1,)
         counts = range(1, _BLOCK_WARPGROUPS + 1)
         sizes += [(LANES * n * c, c) for c in clusters for n in counts if n * c > 1]
     for vector in (widest, widest // 2) if widest * itemsize == 16 else (widest,):
@@ -208,7 +218,8 @@ def _teams(width: int, dtypes: Iterable[np.dtype], target: Target) -> Iterator[T
 
 def _looping(block: Tiling, splits: int, tiles: int, row_bytes: int) -> Tiling:
     step_bytes = cdiv(row_bytes * block.rows, block.cluster)
-    ahead = min(cdiv(_BYTES_IN_FLIGHT, max(step_bytes, 1)), 4, cdiv(tiles, splits) - 1)
+    ahead = max(cdiv(_BYTES_IN_FLIGHT, max(step_bytes, 1)), 2 if block.cluster >= 4 else 1)
+    ahead = min(ahead, 4, cdiv(tiles, splits) - 1)
     return dataclasses.replace(block, splits=splits, ahead=ahead)
 
 

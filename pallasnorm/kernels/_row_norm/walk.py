@@ -47,12 +47,15 @@ class Walk:
             ahead=tiling.ahead,
         )
         stream.prime()
-        held = self._load({n: r for n, r in self.operands_gmem.items() if n not in streamed})
+        shared = {name: ref for name, ref in self.operands_gmem.items() if name not in streamed}
+        held = {} if tiling.reloads else self._load(shared)
         machine.join_team()
-        return stream.fold(
-            lambda step, loaded, state: visit(first.after(step), self._widen(held | loaded), state),
-            state,
-        )
+
+        def on_step(step: Index, loaded: Arrays, state: T) -> T:
+            loaded |= self._load(shared) if tiling.reloads else held
+            return visit(first.after(step), self._widen(loaded), state)
+
+        return stream.fold(on_step, state)
 
     def _load(self, refs: dict[str, Ref]) -> Arrays:
         first = self.first

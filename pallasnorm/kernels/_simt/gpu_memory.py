@@ -120,6 +120,19 @@ class GpuLanes(Machine):
 
         return widen(value)
 
+    def cos_and_sin(self, tile: Tile, angles: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def fast(function: str) -> jax.Array:
+            @plgpu.inline_mgpu(
+                arg_types=(tile.layout,), return_type=ptx.tile_type(tile, jnp.float32)
+            )
+            def apply(_: Any, angles: Any) -> Any:
+                registers = [ptx.trigonometric(function, r) for r in angles.registers.flat]
+                return ptx.from_registers(registers, tile.layout, tile.shape)
+
+            return apply(angles)
+
+        return fast("cos"), fast("sin")
+
     def unzip(self, tile: Tile, value: jax.Array) -> tuple[jax.Array, jax.Array]:
         half = tile.halved
 

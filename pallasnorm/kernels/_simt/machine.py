@@ -123,6 +123,10 @@ class Machine(abc.ABC):
     def zero_outside(self, shape: tuple[int, int], place: Place, value: jax.Array) -> jax.Array:
         """Clears what would fall outside a ref of `shape`."""
 
+    def cos_and_sin(self, tile: Tile, angles: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Within 1e-6 of the exact values, at any angle that a position can reach."""
+        return jnp.cos(angles), jnp.sin(angles)
+
     def widen(self, tile: Tile, value: jax.Array) -> jax.Array:
         """Casts a tile to float32."""
         return value.astype(jnp.float32)
@@ -172,7 +176,8 @@ class Machine(abc.ABC):
         The order of the additions depends on the tile and the team alone. `step` counts the
         iterations of the enclosing loop and `round` the calls within one.
         """
-        assert len(values) <= MAX_SUMS and round < MAX_ROUNDS
+        assert len(values) <= MAX_SUMS
+        assert round < MAX_ROUNDS
         sums = [self._butterfly(value, min(tile.lanes, WARP)) for value in values]
         if tile.lanes <= WARP:
             return sums

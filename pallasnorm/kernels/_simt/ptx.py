@@ -1,5 +1,6 @@
 """Single-lane PTX instructions, as MLIR, for use inside `plgpu.inline_mgpu`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ def integer(bits: int) -> Any:
 
 
 def constant(value: int, bits: int = 32) -> Value:
-    return arith.constant(integer(bits), value)
+    return mgpu.c(value, integer(bits))
 
 
 def scalar(array: Any) -> Value:
@@ -36,7 +37,7 @@ def scalar(array: Any) -> Value:
 
 
 def tile_type(tile: Tile, dtype: DTypeLike) -> Any:
-    return plgpu.ShapeDtypeStruct(tile.shape, dtype, tile.layout)
+    return plgpu.ShapeDtypeStruct(tile.shape, np.dtype(dtype), tile.layout)
 
 
 def from_registers(registers: Sequence[Value], layout: Any, shape: tuple[int, ...]) -> Any:
@@ -154,6 +155,28 @@ def widen_bfloat16(value: Value) -> Value:
         halves += [arith.shli(word, constant(16)), arith.andi(word, constant(-(1 << 16)))]
     bits = vector.from_elements(ir.VectorType.get((len(halves),), words.word), halves)
     return vector.bitcast(ir.VectorType.get((len(halves),), ir.F32Type.get()), bits)
+
+
+def trigonometric(function: str, angles: Value) -> Value:
+    """`cos` or `sin` of a vector, by the hardware's approximation, which is good only near 0.
+
+    So whole turns are taken off first, exactly: 1/2π is held in two float32 numbers, and fused
+    multiply-adds lose nothing of the products.
+    """
+    high = np.float32(1 / math.tau)
+    low = np.float32(1 / math.tau - float(high))
+    high_, low_, tau = (f"0f{np.float32(x).view(np.uint32):08X}" for x in (high, low, math.tau))
+    code = f"""{{ .reg .f32 t;
+        mul.rn.f32 t, $1, {high_}; cvt.rni.f32.f32 t, t; neg.f32 t, t;
+        fma.rn.f32 t, $1, {high_}, t; fma.rn.f32 t, $1, {low_}, t; mul.rn.f32 t, t, {tau};
+        {function}.approx.ftz.f32 $0, t; }}"""
+    values = [
+        mosaic_utils.inline_ptx(
+            code, vector.extract(angles, [], [i]), result_types=ir.F32Type.get()
+        )
+        for i in range(angles.type.shape[0])
+    ]
+    return vector.from_elements(angles.type, values)
 
 
 def expect_bytes(mbarrier: Value, count: int) -> None:

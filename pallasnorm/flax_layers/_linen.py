@@ -1,0 +1,188 @@
+"""The linen layers. The norms inherit their fields, and so their defaults, from Flax's."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.typing import Initializer
+from jax.typing import ArrayLike, DTypeLike
+
+from pallasnorm._types import Activation, Layout
+from pallasnorm.flax_layers import _apply
+from pallasnorm.flax_layers._apply import ABSENT, Residual
+
+
+def _parameters(layer: Any, shape: list[int], scale_init: Initializer) -> dict[str, Any]:
+    found = dict.fromkeys(("scale", "bias"))
+    if layer.use_scale:
+        found["scale"] = layer.param("scale", scale_init, shape, layer.param_dtype)
+    if getattr(layer, "use_bias", False):
+        found["bias"] = layer.param("bias", layer.bias_init, shape, layer.param_dtype)
+    return found
+
+
+def _row_norm(layer: Any, x: Any, mask: Any, residual: Residual, *, centred: bool) -> Any:
+    shape = [x.shape[axis] for axis in _apply.axes("feature_axes", layer.feature_axes, x)]
+    found = _parameters(layer, shape, _apply.scale_init(layer.scale_init, layer.scale_offset))
+    return _apply.row_norm(layer, x, found["scale"], found["bias"], mask, residual, centred=centred)
+
+
+class RMSNorm(nn.RMSNorm):
+    """`flax.linen.RMSNorm` on `pallasnorm.rms_norm`, with the same fields and variables.
+
+    `layer(x)` gives y. `layer(x, residual=r)` gives `(y, h)` with `h = x + r`, also where `r` is
+    `None`; `dtype` applies to y alone. A `mask` or an `axis_name` runs on XLA. The statistics are
+    always centred float32 ones, whatever `use_fast_variance` and `force_float32_reductions` say.
+
+    Attributes:
+      scale_offset: The factor is `scale_offset + scale`: 1 for Gemma. Unless `scale_init` is given,
+        the scale starts at `1 - scale_offset`.
+    """
+
+    scale_init: Initializer = _apply.DEFAULT_SCALE_INIT
+    scale_offset: float = 0.0
+
+    @nn.compact
+    def __call__(
+        self, x: Any, *, mask: jax.Array | None = None, residual: Residual = ABSENT
+    ) -> Any:
+        return _row_norm(self, x, mask, residual, centred=False)
+
+
+class LayerNorm(nn.LayerNorm):
+    """`flax.linen.LayerNorm` on `pallasnorm.layer_norm`, with the additions of `RMSNorm`."""
+
+    scale_init: Initializer = _apply.DEFAULT_SCALE_INIT
+    scale_offset: float = 0.0
+
+    @nn.compact
+    def __call__(
+        self, x: Any, *, mask: jax.Array | None = None, residual: Residual = ABSENT
+    ) -> Any:
+        return _row_norm(self, x, mask, residual, centred=True)
+
+
+class BatchNorm(nn.BatchNorm):
+    """`flax.linen.BatchNorm` on `pallasnorm.batch_norm`, with the same fields and variables.
+
+    `layer(x, residual=r)` gives `activation(batch_norm(x) + r)`. A `mask` runs on XLA. An empty
+    batch leaves the running statistics as they are.
+
+    Attributes:
+      activation: `None`, `"relu"` or `"silu"`.
+    """
+
+    activation: Activation | None = None
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Any,
+        use_running_average: bool | None = None,
+        *,
+        mask: jax.Array | None = None,
+        residual: ArrayLike | None = None,
+    ) -> Any:
+        frozen = nn.merge_param(
+            "use_running_average", self.use_running_average, use_running_average
+        )
+        shape = [x.shape[axis] for axis in _apply.axes("axis", self.axis, x)]
+        stats_dtype = jnp.float32 if self.force_float32_reductions else self.param_dtype
+        running = {
+            "mean": self.variable("batch_stats", "mean", jnp.zeros, shape, stats_dtype),
+            "var": self.variable("batch_stats", "var", jnp.ones, shape, stats_dtype),
+        }
+        found = _parameters(self, shape, self.scale_init)
+        if frozen:
+            found |= {name: variable.value for name, variable in running.items()}
+            return _apply.batch_norm(
+                self, x, found, mask, residual, axis_name=None, dtype=self.dtype
+            )
+
+        axis_name = None if self.is_initializing() else self.axis_name
+        y, *stats = _apply.batch_norm(
+            self, x, found, mask, residual, axis_name=axis_name, dtype=self.dtype
+        )
+        if not self.is_initializing():
+            for variable, new in zip(running.values(), stats, strict=True):
+                if not self.force_float32_reductions:
+                    new = new.astype(
+                        self.dtype or x.dtype
+                    )  # As Flax's, which sets the stored dtype.
+                variable.value = _apply.running_average(variable.value, new, self.momentum, x)
+        return y
+
+
+class AdaLayerNorm(nn.Module):
+    """DiT's adaptive LayerNorm.
+
+        shift, scale = split(modulation(silu(conditioning)))
+        y = (1 + scale) * layer_norm(x) + shift
+
+    `modulation` is a Dense layer that starts at zero. `layer(x, conditioning)` gives y, for a
+    conditioning of shape `(batch, features)` or `(batch, tokens, features)`. With `residual=` or
+    the previous branch's `gate=`, it normalises `h = residual + gate * x` and gives `(y, h)`.
+
+    Attributes:
+      epsilon: Added under the root.
+      dtype: Of y and of the Dense layer; by default, that of the inputs and the parameters.
+      param_dtype: Of the Dense layer's parameters.
+    """
+
+    epsilon: float = 1e-6
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+
+    _GATED: ClassVar[bool] = False
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Any,
+        conditioning: ArrayLike,
+        *,
+        residual: Residual = ABSENT,
+        gate: ArrayLike | None = None,
+    ) -> Any:
+        dense = nn.Dense(
+            (3 if self._GATED else 2) * x.shape[-1],
+            kernel_init=nn.initializers.zeros,
+            dtype=self.dtype,
+            param_dtype=self.param_dtype,
+            name="modulation",
+        )
+        modulation = dense(nn.silu(conditioning))
+        return _apply.ada_layer_norm_layer(self, x, modulation, residual, gate, gated=self._GATED)
+
+
+class AdaLayerNormZero(AdaLayerNorm):
+    """`AdaLayerNorm` whose modulation also gives the gate of the branch that follows.
+
+    It returns `(y, gate)`, or `(y, h, gate)` with `residual=` or `gate=`. y itself is not gated: a
+    zero gate before a branch would stop it from learning. Pass the gate to the next layer.
+    """
+
+    _GATED: ClassVar[bool] = True
+
+
+class RotaryEmbedding(nn.Module):
+    """`pallasnorm.rope`, with no variables: `layer(x, positions=None)`. Positions start at 0.
+
+    Attributes:
+      base: As in `rope_inv_freq`.
+      rotary_dim: How many channels are rotated; all by default.
+      scaling: A Hugging Face rope dict, as in `rope_inv_freq`.
+      layout: `"bshd"`, `"sbhd"` or `"bhsd"`.
+      interleaved: Pairs channel `2i` with `2i + 1`, and not the two halves.
+    """
+
+    base: float | None = None
+    rotary_dim: int | None = None
+    scaling: Mapping[str, Any] | None = None
+    layout: Layout = "bshd"
+    interleaved: bool = False
+
+    def __call__(self, x: ArrayLike, positions: ArrayLike | None = None) -> jax.Array:
+        return _apply.rotary(self, x, positions)

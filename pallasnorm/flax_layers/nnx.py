@@ -1,0 +1,189 @@
+"""Flax NNX layers on pallasnorm's ops. They behave as the linen layers of the same names."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.core import freeze
+from flax.nnx.nn.dtypes import promote_dtype
+from jax.typing import ArrayLike, DTypeLike
+
+from pallasnorm._types import Activation, Layout
+from pallasnorm.flax_layers import _apply
+from pallasnorm.flax_layers._apply import ABSENT, Residual
+
+__all__ = [
+    "AdaLayerNorm",
+    "AdaLayerNormZero",
+    "BatchNorm",
+    "LayerNorm",
+    "RMSNorm",
+    "RotaryEmbedding",
+]
+
+
+def _extends(base: Any) -> Any:
+    """Shows the arguments of Flax's constructor in the signature of one that passes them on."""
+
+    def decorate(init: Any) -> Any:
+        flax = inspect.signature(base.__init__)
+        own = inspect.signature(init).parameters.values()
+        added = [p for p in own if p.kind is p.KEYWORD_ONLY and p.name not in flax.parameters]
+        init.__signature__ = flax.replace(parameters=[*flax.parameters.values(), *added])
+        return init
+
+    return decorate
+
+
+def _promoted(layer: Any, x: Any, *names: str) -> tuple[Any, dict[str, Any], Any]:
+    """x and the variables as Flax's layer would cast them, and the dtype that it would return."""
+    variables = [getattr(layer, name, None) for name in names]
+    cast, *values = layer.promote_dtype(
+        (x, *(None if v is None else v[...] for v in variables)), dtype=layer.dtype
+    )
+    # Widening changes no value, and would cost a pass over x.
+    widened = layer.promote_dtype is promote_dtype and cast.dtype.itemsize > x.dtype.itemsize
+    return x if widened else cast, dict(zip(names, values, strict=True)), cast.dtype
+
+
+def _row_norm(layer: Any, x: Any, mask: Any, residual: Residual, *, centred: bool) -> Any:
+    cast, found, _ = _promoted(layer, x, "scale", "bias")
+    x = cast if residual is ABSENT else x  # `dtype` applies to y, and not to h.
+    return _apply.row_norm(layer, x, found["scale"], found["bias"], mask, residual, centred=centred)
+
+
+class RMSNorm(nnx.RMSNorm):
+    """`flax.nnx.RMSNorm`, with `scale_offset` and `residual=`."""
+
+    @_extends(nnx.RMSNorm)
+    def __init__(self, num_features: int, *, scale_offset: float = 0.0, **fields: Any) -> None:
+        fields.setdefault("scale_init", _apply.scale_init(_apply.DEFAULT_SCALE_INIT, scale_offset))
+        super().__init__(num_features, **fields)
+        self.scale_offset = scale_offset
+
+    def __call__(
+        self, x: Any, mask: jax.Array | None = None, *, residual: Residual = ABSENT
+    ) -> Any:
+        return _row_norm(self, x, mask, residual, centred=False)
+
+
+class LayerNorm(nnx.LayerNorm):
+    """`flax.nnx.LayerNorm`, with `scale_offset` and `residual=`."""
+
+    @_extends(nnx.LayerNorm)
+    def __init__(self, num_features: int, *, scale_offset: float = 0.0, **fields: Any) -> None:
+        fields.setdefault("scale_init", _apply.scale_init(_apply.DEFAULT_SCALE_INIT, scale_offset))
+        super().__init__(num_features, **fields)
+        self.scale_offset = scale_offset
+
+    def __call__(
+        self, x: Any, *, mask: jax.Array | None = None, residual: Residual = ABSENT
+    ) -> Any:
+        return _row_norm(self, x, mask, residual, centred=True)
+
+
+class BatchNorm(nnx.BatchNorm):
+    """`flax.nnx.BatchNorm`, with `activation` and `residual=`."""
+
+    @_extends(nnx.BatchNorm)
+    def __init__(
+        self, num_features: int, *, activation: Activation | None = None, **fields: Any
+    ) -> None:
+        super().__init__(num_features, **fields)
+        self.activation = activation
+
+    def __call__(
+        self,
+        x: Any,
+        use_running_average: bool | None = None,
+        *,
+        mask: jax.Array | None = None,
+        residual: ArrayLike | None = None,
+    ) -> Any:
+        frozen = self.use_running_average if use_running_average is None else use_running_average
+        if frozen is None:
+            raise ValueError(
+                "`use_running_average` must be True or False, but is None in both the call and the "
+                "layer. Pass it, or call the model's `train()` or `eval()`."
+            )
+        x, found, dtype = _promoted(self, x, "scale", "bias", "mean", "var")
+        if frozen:
+            return _apply.batch_norm(self, x, found, mask, residual, axis_name=None, dtype=dtype)
+
+        found = {name: found[name] for name in ("scale", "bias")}
+        y, *stats = _apply.batch_norm(
+            self, x, found, mask, residual, axis_name=self.axis_name, dtype=dtype
+        )
+        for variable, new in zip((self.mean, self.var), jax.lax.stop_gradient(stats), strict=True):
+            variable[...] = _apply.running_average(variable[...], new, self.momentum, x)
+        return y
+
+
+class AdaLayerNorm(nnx.Module):
+    """DiT's adaptive LayerNorm. The conditioning has `num_features` features by default."""
+
+    _GATED = False
+
+    def __init__(
+        self,
+        num_features: int,
+        conditioning_features: int | None = None,
+        *,
+        epsilon: float = 1e-6,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.epsilon = epsilon
+        self.dtype = dtype
+        self.modulation = nnx.Linear(
+            conditioning_features or num_features,
+            (3 if self._GATED else 2) * num_features,
+            kernel_init=nnx.initializers.zeros,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            rngs=rngs,
+        )
+
+    def __call__(
+        self,
+        x: Any,
+        conditioning: ArrayLike,
+        *,
+        residual: Residual = ABSENT,
+        gate: ArrayLike | None = None,
+    ) -> Any:
+        modulation = self.modulation(nnx.silu(conditioning))
+        return _apply.ada_layer_norm_layer(self, x, modulation, residual, gate, gated=self._GATED)
+
+
+class AdaLayerNormZero(AdaLayerNorm):
+    """`AdaLayerNorm` that also returns the gate of the branch that follows."""
+
+    _GATED = True
+
+
+class RotaryEmbedding(nnx.Module):
+    """`pallasnorm.rope`, with no state: `layer(x, positions=None)`."""
+
+    def __init__(
+        self,
+        base: float | None = None,
+        rotary_dim: int | None = None,
+        scaling: Mapping[str, Any] | None = None,
+        layout: Layout = "bshd",
+        interleaved: bool = False,
+    ) -> None:
+        self.base = base
+        self.rotary_dim = rotary_dim
+        self.scaling = nnx.static(
+            freeze(dict(scaling)) if isinstance(scaling, Mapping) else scaling
+        )
+        self.layout = layout
+        self.interleaved = interleaved
+
+    def __call__(self, x: ArrayLike, positions: ArrayLike | None = None) -> jax.Array:
+        return _apply.rotary(self, x, positions)

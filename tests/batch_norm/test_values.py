@@ -1,0 +1,268 @@
+"""Results and gradients against float64, on every path that the launcher can take."""
+
+import functools
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallasnorm
+from pallasnorm.kernels._batch_norm import sweep
+from tests.support import oracle
+from tests.support.checks import (
+    BF16,
+    F16,
+    F32,
+    FLOATS,
+    assert_close,
+    assert_matches_differences,
+    normal,
+    run,
+    run_with_gradients,
+)
+
+pytestmark = pytest.mark.usefixtures("strict")
+
+
+def operands(shape, dtype=F32, *, axis=-1, residual=None, inference=False, parameters=F32):
+    channels = (shape[axis],)
+    arrays = {"x": normal("x", shape, dtype, mean=3)}
+    if parameters is not None:
+        arrays |= {name: normal(name, channels, parameters) for name in ("weight", "bias")}
+    if residual is not None:
+        arrays["residual"] = normal("residual", shape, residual)
+    if inference:
+        arrays |= {
+            "mean": normal("mean", channels, mean=3),
+            "var": normal("var", channels) ** 2 + 1,
+        }
+    return arrays
+
+
+def check(arrays, implementation, *, float32_error=2e-5, **options):
+    training = "mean" not in arrays
+    op = pallasnorm.batch_norm if training else pallasnorm.batch_norm_inference
+    function = functools.partial(op, implementation=implementation, **options)
+    results, cotangents, gradients = run_with_gradients(
+        function, arrays, implementation=implementation
+    )
+    results, cotangents = (results, cotangents) if training else ([results], [cotangents])
+    assert [x.dtype for x in results] == [options.pop("out_dtype", arrays["x"].dtype), F32, F32][
+        : len(results)
+    ]
+    # Where z is within a rounding of 0, either slope is right: take the one that y shows.
+    positive = oracle.f64(results[0]) > 0
+    expected, pull = oracle.batch_norm(arrays, positive=positive, **options)
+    for ours, name in zip(results, expected, strict=False):
+        assert_close(ours, expected[name], name, float32_error=float32_error)
+    for name, gradient in pull(*cotangents).items():
+        assert_close(
+            gradients[name], gradient, f"gradient of {name}", float32_error=float32_error, scale=1
+        )
+    return results, gradients
+
+
+def check_shape(shape, implementation, dtype=F32, *, axis=-1, activation=None, **others):
+    return check(
+        operands(shape, dtype, axis=axis, **others),
+        implementation,
+        axis=axis,
+        activation=activation,
+    )
+
+
+CASES = {
+    "rank 2": ((33, 16), {"dtype": BF16}),
+    "three channels last": ((2, 5, 7, 3), {"activation": "relu"}),
+    "odd planes": ((3, 2, 7, 7), {"axis": 1, "dtype": F16, "activation": "silu", "residual": F32}),
+    "tiny planes": ((9, 3, 2, 2), {"axis": 1, "parameters": None}),
+    "rank 5": ((2, 2, 3, 4, 4), {"axis": 1, "dtype": BF16, "parameters": BF16}),
+    "a middle axis": ((2, 3, 2, 6), {"axis": 2, "activation": "relu", "residual": F32}),
+    "channels on axis 0": ((2, 40), {"axis": 0}),
+    "inference": ((6, 3, 8), {"inference": True, "activation": "relu", "residual": F32}),
+    "inference on planes": (
+        (3, 2, 8),
+        {"inference": True, "axis": 1, "activation": "silu", "dtype": BF16},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_options(case, implementation):
+    shape, options = CASES[case]
+    check_shape(shape, implementation, **options)
+
+
+@hypothesis.settings(max_examples=4)
+@hypothesis.given(data=st.data())
+def test_mixtures(data, implementation):
+    shape = (
+        data.draw(st.integers(4, 9)),
+        *data.draw(st.lists(st.integers(1, 6), min_size=1, max_size=3)),
+    )
+    options = {
+        "dtype": st.sampled_from(FLOATS),
+        "axis": st.sampled_from([1, -1]),
+        "activation": st.sampled_from([None, "relu", "silu"]),
+        "residual": st.sampled_from([None, *FLOATS]),
+        "inference": st.booleans(),
+    }
+    check_shape(shape, implementation, **data.draw(st.fixed_dictionaries(options)))
+
+
+def strategy(geometry, tiling):
+    kind = "planes" if geometry.planar else "strips"
+    if tiling.splits > 1:
+        return f"split {kind}"
+    return (
+        f"{kind} {'on the chip' if tiling.stages == tiling.steps else 'read again'}"
+        + " in a cluster" * (tiling.cluster > 1)
+    )
+
+
+@pytest.mark.parametrize(
+    ("wanted", "shape", "axis", "card"),
+    [
+        ("split strips", (600, 16), -1, {"multiprocessors": 2, "shared_bytes": 29 << 10}),
+        ("split planes", (9, 1, 1000), 1, {"multiprocessors": 2, "shared_bytes": 29 << 10}),
+        (
+            "planes read again",
+            (25, 1, 1024),
+            1,
+            {"multiprocessors": 1, "hopper": False, "shared_bytes": 160 << 10},
+        ),
+        ("planes on the chip in a cluster", (5, 1, 1024), 1, {"multiprocessors": 16}),
+        ("strips on the chip in a cluster", (700, 8), -1, {"multiprocessors": 2}),
+    ],
+)
+def test_strategies_have_no_races(wanted, shape, axis, card, interpret_as, monkeypatch):
+    seen, begin = set(), sweep.Sweep.begin
+
+    def spy(self, **options):
+        seen.add(strategy(self.geometry, self.tiling))
+        return begin(self, **options)
+
+    monkeypatch.setattr(sweep.Sweep, "begin", spy)
+    interpret_as(**card)
+    fused = {"activation": "relu", "residual": F32} if wanted == "split strips" else {}
+    check_shape(shape, "interpret", axis=axis, **fused)
+    assert wanted in seen
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "fused"), [(F32, {}), (BF16, {"activation": "relu", "residual": BF16})]
+)
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((16, 2, 256, 256), 1),
+        ((32, 2048, 7, 7), 1),
+        ((512, 128, 2, 2), 1),
+        ((100, 16, 64, 64), 1),
+        ((32, 200, 28, 28), 1),
+        ((37, 31, 13, 14), 1),
+        ((16, 112, 112, 3), -1),
+        ((16, 56, 56, 64), -1),
+        ((64, 7, 7, 512), -1),
+        ((31, 15, 15, 1001), -1),
+        ((500, 9000), -1),
+        ((300, 96), -1),
+    ],
+)
+def test_large(shape, axis, dtype, fused):
+    check_shape(shape, "pallas", dtype, axis=axis, **fused)
+
+
+def test_finite_differences(implementation):
+    arrays = operands((7, 3), residual=F32)
+    function = functools.partial(
+        pallasnorm.batch_norm, activation="silu", implementation=implementation
+    )
+    _, cotangents, gradients = run_with_gradients(function, arrays, implementation=implementation)
+
+    def loss(arrays):
+        results, _ = oracle.batch_norm(arrays, activation="silu")
+        return sum((y * d_y).sum() for y, d_y in zip(results.values(), cotangents, strict=True))
+
+    assert_matches_differences(loss, arrays, gradients)
+
+
+def test_the_variance_does_not_cancel(implementation):
+    x = normal("x", (5, 4), mean=2000)
+    y, _, _ = run(
+        functools.partial(pallasnorm.batch_norm, implementation=implementation),
+        x,
+        implementation=implementation,
+    )
+    assert np.abs(y - oracle.batch_norm({"x": x})[0]["y"]).max() < 1e-3
+
+
+def test_squares_do_not_overflow_float16(implementation):
+    x = (60000 * np.tanh(normal("x", (33, 16)))).astype(F16)
+    y, _, var = pallasnorm.batch_norm(x, implementation=implementation)
+    expected, _ = oracle.batch_norm({"x": x})
+    assert_close(y, expected["y"])
+    assert_close(var, expected["var"])
+
+
+def test_one_value_a_channel(implementation):
+    arrays = operands((1, 5, 1, 1), axis=1)
+    (y, _, _), _ = check(arrays, implementation, axis=1)
+    assert y.ravel().tolist() == arrays["bias"].tolist()
+
+
+def test_zero_weight_and_the_slope_of_relu_at_zero(implementation):
+    arrays = operands((2, 5, 7, 3)) | {
+        "weight": np.zeros(3, F32),
+        "bias": np.array([1, 0, -1], F32),
+    }
+    _, gradients = check(arrays, implementation, activation="relu")
+    assert (gradients["weight"] != 0).tolist() == [True, False, False]
+
+
+def test_a_nan_stays_in_its_channel(implementation):
+    arrays = operands((33, 16), BF16)
+    arrays["x"][4, 2] = np.nan
+    (y, _, var), _ = check(arrays, implementation)
+    assert np.isnan(var).nonzero()[0].tolist() == [2]
+    assert np.isnan(oracle.f64(y)).sum() == 33
+
+
+def test_empty_batch(implementation):
+    function = functools.partial(pallasnorm.batch_norm, axis=1, implementation=implementation)
+    results, pull = jax.vjp(function, *operands((0, 5, 9), axis=1).values())
+    assert results[0].shape == (0, 5, 9)
+    assert not any(x.any() for x in (*results, *pull(results)))
+
+
+@pytest.mark.gpu
+def test_gradients_repeat_bit_for_bit():
+    first, second = (check_shape((64, 28, 28, 64), "pallas", BF16) for _ in "ab")
+    assert jax.tree.all(jax.tree.map(np.array_equal, first, second))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("axis", [1, -1])
+def test_more_than_two_to_the_31_elements(axis):
+    """Copies of one sample have that sample's statistics and its dx."""
+    sample = normal("x", (1, 64, 64), BF16)
+
+    @jax.jit
+    def last_sample(sample):
+        x = jnp.broadcast_to(sample, (2**19 + 1, 64, 64))
+        y, pull = jax.vjp(
+            lambda x: pallasnorm.batch_norm(
+                x, axis=axis, activation="relu", implementation="pallas"
+            )[0],
+            x,
+        )
+        return y[-1:], pull(x)[0][-1:]
+
+    y, d_x = last_sample(sample)
+    expected, pull = oracle.batch_norm({"x": sample}, axis=axis, activation="relu")
+    assert_close(y, expected["y"], float32_error=1e-4)
+    assert_close(d_x, pull(sample)["x"], float32_error=1e-3)

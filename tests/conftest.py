@@ -1,0 +1,79 @@
+import os
+import shutil
+
+# The interpreter gives each warpgroup of a cluster a thread of XLA's pool.
+os.environ.setdefault("PJRT_NPROC", "32")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
+if not shutil.which("nvidia-smi"):
+    # The CUDA plugin then serves only to compile for a card that is not there.
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_default_matmul_precision", "highest")
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[hypothesis.Phase.generate],
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+ON_GPU = pytest.param("pallas", marks=pytest.mark.gpu)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(params=["xla", "interpret", ON_GPU])
+def implementation(request):
+    return request.param
+
+
+@pytest.fixture(params=["interpret", ON_GPU])
+def kernels(request):
+    """The implementations that run the kernel bodies."""
+    return request.param
+
+
+@pytest.fixture
+def strict():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def no_races(capfd):
+    """JAX 0.11 only prints the races that its interpreter finds."""
+    yield
+    assert "RACE DETECTED" not in capfd.readouterr().out
+
+
+@pytest.fixture
+def interpret_as(monkeypatch):
+    """Makes `"interpret"` use a card's teams of warpgroups and clusters, on a card this small."""
+    from pallasnorm.kernels import _target
+
+    def use(multiprocessors, **features):
+        target = _target.Target(multiprocessors=multiprocessors, interpret=True, **features)
+        monkeypatch.setattr(_target, "INTERPRETER", target)
+
+    return use
+
+
+@pytest.fixture
+def fresh_warnings():
+    """Forgets which warnings have been given once already."""
+    from pallasnorm._warnings import warn_once
+
+    warn_once.cache_clear()

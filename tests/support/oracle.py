@@ -1,0 +1,102 @@
+"""The ops and their gradients in float64 NumPy, written from the formulas and not from the package.
+
+Each function returns its results and a function from their cotangents to the gradients by name.
+"""
+
+import numpy as np
+
+
+def f64(array):
+    return np.asarray(array).astype(np.float64)
+
+
+def _sum_to(gradient, operand, aligned):
+    axes = tuple(axis for axis, size in enumerate(aligned.shape) if size == 1)
+    return gradient.sum(axes).reshape(np.shape(operand))
+
+
+def row_norm(arrays, *, centred, axis=-1, epsilon=1e-6, weight_offset=0.0, rounded_h=None):
+    """`y = out_gate * (weight * norm(h) + bias)` with `h = residual + gate * (x + pre_bias)`."""
+    shape = arrays["x"].shape
+    axes = tuple(a % len(shape) for a in np.atleast_1d(axis))
+    along = [size if a in axes else 1 for a, size in enumerate(shape)]
+    v = {n: f64(a) if a.ndim == len(shape) else f64(a).reshape(along) for n, a in arrays.items()}
+
+    def mean(array):
+        return array.mean(axes, keepdims=True)
+
+    branch = v["x"] + v.get("pre_bias", 0)
+    exact_h = v.get("residual", 0) + v.get("gate", 1) * branch
+    h = exact_h if rounded_h is None else f64(rounded_h)
+    centre = mean(h) * centred
+    rstd = (mean((h - centre) ** 2) + epsilon) ** -0.5
+    unit = (h - centre) * rstd
+    weight = v["weight"] + weight_offset if "weight" in v else 1
+    affine = weight * unit + v.get("bias", 0)
+
+    def pull(d_y, d_h=0):
+        d_affine = f64(d_y) * v.get("out_gate", 1)
+        g = d_affine * weight
+        total = rstd * (g - mean(g) * centred - unit * mean(g * unit)) + f64(d_h)
+        d_x = total * v.get("gate", 1)
+        full = {"x": d_x, "pre_bias": d_x, "residual": total, "gate": total * branch}
+        full |= {"weight": d_affine * unit, "bias": d_affine, "out_gate": f64(d_y) * affine}
+        return {name: _sum_to(full[name], arrays[name], v[name]) for name in arrays}
+
+    results = {"y": affine * v.get("out_gate", 1), "h": exact_h}
+    return results | {"mean": centre.squeeze(axes), "rstd": rstd.squeeze(axes)}, pull
+
+
+def batch_norm(arrays, *, axis=-1, epsilon=1e-5, activation=None, positive=None):
+    """With `mean` and `var` among the arrays, inference. `positive` says where ReLU passes."""
+    x, training = f64(arrays["x"]), "mean" not in arrays
+    axes = tuple(a for a in range(x.ndim) if a != axis % x.ndim)
+    v = {n: f64(a) if a.ndim > 1 else np.expand_dims(f64(a), axes) for n, a in arrays.items()}
+    mean = x.mean(axes, keepdims=True) if training else v["mean"]
+    var = x.var(axes, keepdims=True) if training else v["var"]
+    rstd, weight, n = (var + epsilon) ** -0.5, v.get("weight", 1), x.size // x.shape[axis]
+    z = weight * (x - mean) * rstd + v.get("bias", 0) + v.get("residual", 0)
+    y, slope = z, 1
+    if activation == "relu":
+        y, slope = np.maximum(z, 0), z > 0 if positive is None else positive
+    elif activation == "silu":
+        sigmoid = 1 / (1 + np.exp(-z))
+        y, slope = z * sigmoid, sigmoid + z * sigmoid * (1 - sigmoid)
+
+    def pull(d_y, d_mean=None, d_var=None):
+        g = f64(d_y) * slope
+        s, p = g.sum(axes, keepdims=True), (g * (x - mean)).sum(axes, keepdims=True)
+        d_x = (g - training * (s / n + (x - mean) * p * rstd**2 / n)) * rstd * weight
+        if d_mean is not None:
+            d_x += (np.expand_dims(f64(d_mean), axes)) / n
+            d_x += 2 * (x - mean) * np.expand_dims(f64(d_var), axes) / n
+        full = {"x": d_x, "residual": g, "weight": p * rstd, "bias": s}
+        full |= {"mean": -s * rstd * weight, "var": -p * weight * rstd**3 / 2}
+        return {name: full[name].reshape(arrays[name].shape) for name in arrays}
+
+    return {"y": y, "mean": mean.ravel(), "var": var.ravel()}, pull
+
+
+def rotate(x, cos, sin, *, rotary_dim, interleaved=False):
+    """`cos` and `sin` broadcast against x, and have full or half width."""
+    x, m = f64(x), rotary_dim // 2
+    first = 2 * np.arange(m) if interleaved else np.arange(m)
+    second = first + (1 if interleaved else m)
+
+    def halves(table):
+        table = f64(table)
+        return (table, table) if table.shape[-1] == m else (table[..., first], table[..., second])
+
+    (c1, c2), (s1, s2) = halves(cos), halves(sin)
+    y = x.copy()
+    y[..., first] = x[..., first] * c1 - x[..., second] * s1
+    y[..., second] = x[..., second] * c2 + x[..., first] * s2
+
+    def pull(d_y):
+        g = f64(d_y)
+        d_x = g.copy()
+        d_x[..., first] = g[..., first] * c1 + g[..., second] * s2
+        d_x[..., second] = g[..., second] * c2 - g[..., first] * s1
+        return d_x
+
+    return y, pull

@@ -1,0 +1,179 @@
+"""The kernels as a card would get them: lowered for CUDA, and compiled for an H100."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import pallasnorm
+from pallasnorm.kernels import _target
+from tests.support import h100
+from tests.support.checks import BF16, F16, F32, kernel_calls
+
+
+@pytest.fixture(autouse=True)
+def on_the_kernels():
+    with pallasnorm.use_implementation("pallas"):
+        yield
+
+
+def array(*shape, dtype=BF16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def row_norm(op, rows, width, dtype=BF16):
+    return op, array(rows, width, dtype=dtype), array(width, dtype=dtype)
+
+
+def layer_norm(x, weight):
+    return pallasnorm.layer_norm(x, weight, weight)
+
+
+def gate_ada(x, modulator):
+    return pallasnorm.add_layer_norm(x, x, modulator, modulator, gate=modulator)
+
+
+def qk_norm(x, weight):
+    table = jnp.ones((x.shape[1], x.shape[3]))
+    return pallasnorm.rms_norm_rope(x, weight, table, table)
+
+
+def packed(x):
+    return pallasnorm.rope_thd(x, jnp.array([0, 9]), jnp.ones((9, x.shape[2])), interleaved=True)
+
+
+def batch_norm(x, weight, axis=-1):
+    return pallasnorm.batch_norm(x, weight, weight, axis=axis, residual=x, activation="relu")[0]
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype"),
+    [
+        (1, F32),
+        (3, BF16),
+        (18, F16),
+        (72, BF16),
+        (1001, F32),
+        (2880, F16),
+        (4104, BF16),
+        (8191, BF16),
+        (12288, F32),
+        (20488, BF16),
+        (65535, F16),
+        (65536, F32),
+    ],
+)
+def test_row_norms_lower_at_any_width(width, dtype):
+    function, *arguments = row_norm(layer_norm, 5001, width, dtype)
+    names = h100.kernel_names(h100.with_gradients(function), *arguments)
+    assert names[:2] == ["layer_norm_backward", "layer_norm_forward"]
+
+
+@pytest.mark.parametrize("head_size", [2, 16, 80, 96, 512, 1024])
+def test_rotations_lower_at_any_head_size(head_size):
+    names = h100.kernel_names(
+        h100.with_gradients(qk_norm), array(3, 999, 12, head_size), array(head_size)
+    )
+    assert names[:2] == ["rotary_backward", "rotary_forward"]
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+@pytest.mark.parametrize(
+    "shape", [(64, 2, 256, 256), (64, 2048, 7, 7), (2, 3, 2, 2), (99, 33, 31, 3)]
+)
+def test_batch_norm_lowers_at_any_shape(shape, axis):
+    function = h100.with_gradients(functools.partial(batch_norm, axis=axis))
+    names = h100.kernel_names(function, array(*shape), array(shape[axis], dtype=F32))
+    assert names[:2] == ["batch_norm_backward", "batch_norm_forward"]
+
+
+COMMON = {
+    **{
+        f"rms {width}": row_norm(pallasnorm.rms_norm, 16384, width)
+        for width in (128, 4096, 5120, 8192)
+    },
+    **{
+        f"layer {width}": row_norm(layer_norm, 16384, width)
+        for width in (768, 1024, 4096, 16384, 32768)
+    },
+    "float32": row_norm(layer_norm, 4096, 8192, F32),
+    "gate_ada": (gate_ada, array(4, 4096, 3072), array(4, 1, 3072)),
+    "qk norm": (qk_norm, array(4, 4096, 32, 128), array(128)),
+    "packed": (packed, array(16384, 32, 128)),
+    "channels last": (batch_norm, array(256, 56, 56, 256), array(256, dtype=F32)),
+    "channels first": (
+        functools.partial(batch_norm, axis=1),
+        array(64, 256, 28, 28),
+        array(256, dtype=F32),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", COMMON)
+def test_common_shapes_do_not_spill(case, tmp_path, monkeypatch):
+    function, *arguments = COMMON[case]
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+    h100.compile_for_one(h100.with_gradients(function), *arguments)
+    reports = "".join(path.read_text() for path in tmp_path.glob("*.ptxas"))
+    assert set(re.findall(r"(\d+) bytes spill stores", reports)) == {"0"}
+
+
+def test_a_fused_forward_pass_is_one_launch_and_no_copy():
+    def fused(x, modulator):
+        quantize = pallasnorm.Quantize(2.0)
+        return pallasnorm.add_layer_norm(
+            x, x, modulator, gate=modulator, quantize=quantize, return_stats=True
+        )
+
+    compiled = h100.compile_for_one(fused, array(8, 99, 1001), array(8, 1, 1001))
+    assert kernel_calls(compiled) == 1
+    assert "fusion(" not in compiled.as_text()
+
+
+def test_an_unwanted_gradient_costs_nothing():
+    def d_x(x, weight):
+        return jax.vjp(lambda x: layer_norm(x, weight), x)[1](x)
+
+    assert "sum_partial_rows" not in h100.kernel_names(d_x, array(4096, 512), array(512))
+
+
+def test_unused_statistics_cost_nothing():
+    compiled = h100.compile_for_one(
+        h100.with_gradients(batch_norm), array(64, 64), array(64, dtype=F32)
+    )
+    assert kernel_calls(compiled) == 2
+    assert " reduce(" not in compiled.as_text()
+
+
+def test_a_hundred_norms_share_their_kernels():
+    def model(x, weight):
+        for _ in range(100):
+            x = pallasnorm.rms_norm(x, weight)
+        return x
+
+    lowered = (
+        jax.jit(h100.with_gradients(model))
+        .trace(array(999, 256), array(256))
+        .lower(lowering_platforms=("cuda",))
+    )
+    assert lowered.as_text().count("custom_call @mosaic_gpu") <= 3
+
+
+def test_ampere_gets_no_cluster(monkeypatch):
+    if jax.default_backend() == "gpu":
+        pytest.skip("the card sets the target")
+    monkeypatch.setattr(
+        _target, "H100", _target.Target(multiprocessors=108, shared_bytes=99 << 10, hopper=False)
+    )
+    for function, *arguments in (row_norm(layer_norm, 999, 8192, F32), COMMON["channels first"]):
+        lowered = (
+            jax.jit(h100.with_gradients(function))
+            .trace(*arguments)
+            .lower(lowering_platforms=("cuda",))
+        )
+        assert "mosaic_gpu" in lowered.as_text()
+        assert "mbarrier.init" not in lowered.as_text()
+    with pytest.raises(ValueError, match="up to 8192 on this device"):
+        h100.kernel_names(*row_norm(layer_norm, 4, 16384))

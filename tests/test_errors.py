@@ -1,0 +1,112 @@
+"""Bad input fails at trace time, naming the argument, what came and what is wanted."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallasnorm
+from pallasnorm import Quantize
+
+
+def ones(*shape, dtype=np.float32):
+    return np.ones(shape, dtype)
+
+
+X, HEADS, TABLE, PACKED = ones(2, 2, 8), ones(2, 5, 3, 8), ones(5, 8), ones(8, 3, 8)
+POSITIONS = np.arange(5)
+
+# The error, the parts of its message, and a call of the package or of its reference.
+BAD_CALLS = [
+    (ValueError, "`weight`|(8,)|(7,)", lambda p: p.rms_norm(X, ones(7))),
+    (TypeError, "`x`|float32|int32", lambda p: p.rms_norm(X.astype(np.int32))),
+    (TypeError, "`x`|float32|complex64", lambda p: p.layer_norm(X.astype(np.complex64))),
+    (TypeError, "`x`|array|list", lambda p: p.layer_norm([1.0])),
+    (ValueError, "`axis`|-3 to 2|got 3", lambda p: p.rms_norm(X, axis=3)),
+    (ValueError, "`axis`|each once|(2, -1)", lambda p: p.rms_norm(X, axis=(2, -1))),
+    (ValueError, "`epsilon`|at least 0|-1", lambda p: p.rms_norm(X, epsilon=-1)),
+    (TypeError, "`epsilon`|traced", lambda p: jax.jit(lambda e: p.rms_norm(X, epsilon=e))(1.0)),
+    (TypeError, "`out_dtype`|float32|int8", lambda p: p.rms_norm(X, out_dtype=jnp.int8)),
+    (ValueError, "`residual`|(2, 2, 8)|(2, 1, 8)", lambda p: p.add_rms_norm(X, ones(2, 1, 8))),
+    (ValueError, "`gate`|broadcast|(3, 1, 8)", lambda p: p.add_rms_norm(X, X, gate=ones(3, 1, 8))),
+    (ValueError, "`scale`|(2, 8)|scale[:, None, :]", lambda p: p.ada_layer_norm(X, ones(2, 8), X)),
+    (
+        TypeError,
+        "`quantize.dtype`|int8|int16",
+        lambda p: p.rms_norm(X, quantize=Quantize(1, jnp.int16)),
+    ),
+    (
+        ValueError,
+        "`quantize.bounds`|low <= high|(5, -5)",
+        lambda p: p.rms_norm(X, quantize=Quantize(1, bounds=(5, -5))),
+    ),
+    (
+        ValueError,
+        "`quantize.rounding`|half_even|'up'",
+        lambda p: p.rms_norm(X, quantize=Quantize(1, rounding="up")),
+    ),
+    (
+        ValueError,
+        "`quantize.scale`|scalar|(8,)",
+        lambda p: p.rms_norm(X, quantize=Quantize(ones(8))),
+    ),
+    (ValueError, "`rotary_dim`|even|7", lambda p: p.rope_freqs(HEADS, ones(5, 7), rotary_dim=7)),
+    (
+        ValueError,
+        "`rotary_dim`|head size of 8|10",
+        lambda p: p.rope_freqs(HEADS, TABLE, rotary_dim=10),
+    ),
+    (ValueError, "`freqs`|6 or 3|8", lambda p: p.rope_freqs(HEADS, TABLE, rotary_dim=6)),
+    (ValueError, "`rotary_dim=8`|`rotary_dim=4`", lambda p: p.rope_freqs(HEADS, ones(5, 4))),
+    (ValueError, "`freqs`|5 positions|has 1", lambda p: p.rope_freqs(HEADS, ones(1, 8))),
+    (ValueError, "`freqs`|broadcast|(3, 5, 8)", lambda p: p.rope_freqs(HEADS, ones(3, 5, 8))),
+    (ValueError, "`sin`|(5, 8)|(6, 8)", lambda p: p.rope_cached(HEADS, TABLE, ones(6, 8))),
+    (TypeError, "`positions`|integer|float32", lambda p: p.rope(HEADS, ones(5), ones(4))),
+    (ValueError, "`positions`|(2, 5)|(4,)", lambda p: p.rope(HEADS, np.arange(4), ones(4))),
+    (
+        ValueError,
+        "`positions`|0 to 4|1 to 5",
+        lambda p: p.rope_freqs(HEADS, TABLE, positions=POSITIONS + 1),
+    ),
+    (ValueError, "`inv_freq`|half|5", lambda p: p.rope(HEADS, POSITIONS, ones(5))),
+    (ValueError, "`layout`|'bshd'|'hd'", lambda p: p.rope_freqs(HEADS, TABLE, layout="hd")),
+    (ValueError, "`x`|four axes|(5, 8)", lambda p: p.rope_freqs(TABLE, TABLE)),
+    (
+        ValueError,
+        "`cu_seqlens`|never fall|[0 4 3]",
+        lambda p: p.rope_thd(PACKED, np.array([0, 4, 3]), TABLE),
+    ),
+    (
+        ValueError,
+        "`cu_seqlens`|8 tokens|[0 4 9]",
+        lambda p: p.rope_thd(PACKED, np.array([0, 4, 9]), TABLE),
+    ),
+    (ValueError, "`freqs`|longest|6|has 5", lambda p: p.rope_thd(PACKED, np.array([0, 6]), TABLE)),
+    (
+        ValueError,
+        "rope_type|'yarn'|'dynamic'",
+        lambda p: p.rope_inv_freq(8, scaling={"type": "dynamic"}),
+    ),
+    (ValueError, "`base`|100|10", lambda p: p.rope_inv_freq(8, 10, {"rope_theta": 100})),
+    (
+        ValueError,
+        "`scaling`|'full', 'sliding'",
+        lambda p: p.rope_inv_freq(8, scaling={"full": {}, "sliding": {}}),
+    ),
+    (ValueError, "`scaling`|'factor'", lambda p: p.rope_inv_freq(8, scaling={"type": "linear"})),
+    (ValueError, "`weight`|(8,)|(2,)", lambda p: p.batch_norm(X, ones(2))),
+    (ValueError, "`var`|(8,)|(1,)", lambda p: p.batch_norm_inference(X, ones(8), ones(1))),
+    (ValueError, "`x`|rank 2|(8,)", lambda p: p.batch_norm(ones(8))),
+    (ValueError, "`axis`|-3 to 2|-4", lambda p: p.batch_norm(X, axis=-4)),
+    (ValueError, "`residual`|(2, 2, 8)|(8,)", lambda p: p.batch_norm(X, residual=ones(8))),
+    (ValueError, "`activation`|'relu'|'gelu'", lambda p: p.batch_norm(X, activation="gelu")),
+]
+
+
+@pytest.mark.parametrize("package", [pallasnorm, pallasnorm.reference], ids=["ops", "reference"])
+@pytest.mark.parametrize(("error", "parts", "call"), BAD_CALLS, ids=[c[1] for c in BAD_CALLS])
+def test_bad_input(error, parts, call, package):
+    with pytest.raises(error, match=".*".join(map(re.escape, parts.split("|")))):
+        jax.eval_shape(lambda: call(package))

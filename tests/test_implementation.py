@@ -1,0 +1,111 @@
+"""The choice between the kernels and the reference."""
+
+import warnings
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+import pallasnorm
+from pallasnorm.ops import _implementation
+from tests.support import h100
+from tests.support.checks import assert_trees_close, kernel_calls, normal
+
+X = normal("x", (4, 8))
+
+UNSERVED = {
+    "trailing axes": lambda **k: pallasnorm.rms_norm(X, axis=0, **k),
+    "width of up to 65536": lambda **k: pallasnorm.rms_norm(np.ones((1, 65537), X.dtype), **k),
+    "head size of up to 1024": lambda **k: pallasnorm.rope(
+        np.ones((1, 1, 1026), X.dtype), np.arange(1), X[0], **k
+    ),
+}
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch, fresh_warnings):
+    def use(capability="9.0"):
+        card = SimpleNamespace(compute_capability=capability, core_count=132, device_kind="card")
+        monkeypatch.setattr(_implementation, "_local_gpu", lambda: card)
+
+    return use
+
+
+def test_an_unknown_name():
+    with pytest.raises(ValueError, match=r"`implementation` must be .*'pallas'.* got 'triton'"):
+        pallasnorm.rms_norm(X, implementation="triton")
+    with pytest.raises(ValueError, match="got 'cuda'"):
+        pallasnorm.use_implementation("cuda")
+
+
+@pytest.mark.parametrize("name", ["pallas", "interpret"])
+@pytest.mark.parametrize("reason", UNSERVED)
+def test_the_kernel_modes_never_fall_back(reason, name):
+    with pytest.raises(ValueError, match=reason):
+        UNSERVED[reason](implementation=name)
+
+
+@pytest.mark.parametrize("reason", UNSERVED)
+def test_a_gpu_call_on_the_reference_warns_once(reason, pretend_gpu):
+    pretend_gpu()
+    with pytest.warns(UserWarning, match=reason) as caught:
+        y, _ = jax.jit(lambda: (UNSERVED[reason](), UNSERVED[reason]()))()
+    assert [warning.filename for warning in caught] == [__file__]
+    assert_trees_close(y, UNSERVED[reason](implementation="xla"))
+
+
+def test_an_old_card_gets_the_reference(pretend_gpu):
+    pretend_gpu("7.5")
+    with pytest.warns(UserWarning, match="Ampere"):
+        assert h100.kernel_names(lambda x: pallasnorm.rms_norm(x), X) == []
+
+
+def test_the_default_follows_the_platform_that_is_compiled_for(pretend_gpu):
+    pretend_gpu()
+    both = h100.with_gradients(pallasnorm.rms_norm)
+    assert h100.kernel_names(both, X) == ["rms_norm_backward", "rms_norm_forward"]
+    on_cpu = jax.device_put(X, jax.devices("cpu")[0])
+    with warnings.catch_warnings(action="error"):
+        assert kernel_calls(jax.jit(both).lower(on_cpu).compile()) == 0
+        forward_mode = jax.jit(lambda x: jax.jvp(pallasnorm.rms_norm, (x,), (x,)))(on_cpu)
+        assert_trees_close(
+            jax.jit(both)(on_cpu), h100.with_gradients(pallasnorm.reference.rms_norm)(X)
+        )
+    assert_trees_close(forward_mode, jax.jvp(pallasnorm.reference.rms_norm, (X,), (X,)))
+
+
+def test_the_default_saves_no_more_than_the_kernels_need(pretend_gpu):
+    def temporary_bytes(implementation):
+        def layers(x, weights):
+            def layer(x, weight):
+                return pallasnorm.layer_norm(x, weight, implementation=implementation), None
+
+            return jax.lax.scan(layer, x, weights)[0]
+
+        types = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(4096, 256), (6, 256)])
+        return (
+            h100.compile_for_one(h100.with_gradients(layers), *types)
+            .memory_analysis()
+            .temp_size_in_bytes
+        )
+
+    pretend_gpu()
+    assert temporary_bytes(None) == temporary_bytes("pallas")
+
+
+def test_pallas_on_the_cpu_says_what_to_do():
+    with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
+        pallasnorm.rms_norm(jax.device_put(X, jax.devices("cpu")[0]), implementation="pallas")
+
+
+def test_the_context_is_part_of_the_cache_key():
+    function = jax.jit(lambda x: pallasnorm.rms_norm(x))
+    for name, launches in [("xla", 0), ("interpret", 1), ("xla", 0)]:
+        with pallasnorm.use_implementation(name):
+            assert kernel_calls(function.lower(X).compile()) == launches
+
+
+@pytest.mark.gpu
+def test_the_default_on_a_gpu_is_the_kernels():
+    assert kernel_calls(jax.jit(pallasnorm.rms_norm).lower(X).compile()) == 1

@@ -1,0 +1,176 @@
+"""Values on 8 CPU devices, and the collectives in programs compiled for 8 H100s."""
+
+import math
+import re
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import pallasnorm
+from tests.support import h100, oracle
+from tests.support.checks import assert_close, assert_trees_close, kernel_calls, normal
+from tests.transforms.ops import OPS, W, X, grad_of
+
+AXES = ("batch", "sequence", "heads")
+KINDS = {"auto": AxisType.Auto, "explicit": AxisType.Explicit}
+ACTIVATIONS, FSDP = P(*AXES), P("batch")
+
+
+def mesh_of(kind, devices=None):
+    devices = np.array(devices or jax.devices("cpu")).reshape(2, 2, 2)
+    return Mesh(devices, AXES, axis_types=kind if isinstance(kind, tuple) else (KINDS[kind],) * 3)
+
+
+def placed(mesh, *pairs):
+    return [jax.device_put(array, NamedSharding(mesh, spec)) for array, spec in pairs]
+
+
+def collectives(compiled):
+    """The name and the number of elements of each collective's result."""
+    pattern = (
+        r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+    )
+    return [
+        (
+            name,
+            max(
+                math.prod(map(int, re.findall(r"\d+", d))) for d in re.findall(r"\[(.*?)\]", types)
+            ),
+        )
+        for types, name in re.findall(pattern, compiled.as_text())
+    ]
+
+
+def case(op):
+    """Reshapes and slices of sharded axes around some ops are not what is tested."""
+    spec = {"rope_thd": P("batch", None, "heads"), "ada_layer_norm": P("batch", None, "heads")}
+    return spec.get(op, ACTIVATIONS), FSDP if OPS[op].fused else P()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("op", OPS)
+def test_values(op, kind):
+    mesh, (x_spec, w_spec) = mesh_of(kind), case(op)
+    if kind == "explicit" and op == "ada_layer_norm":
+        w_spec = P()  # The test's own product with x allows no other.
+    expected = jax.jit(grad_of(OPS[op]("xla")))(X, W)
+    arguments = placed(mesh, (X, x_spec), (W, w_spec))
+    with jax.set_mesh(mesh), warnings.catch_warnings(action="error"):
+        compiled = jax.jit(grad_of(OPS[op]("interpret"))).lower(*arguments).compile()
+    _, (d_x, _) = results = compiled(*arguments)
+    assert kernel_calls(compiled) >= 2
+    assert_trees_close(results, expected)
+    assert d_x.sharding.is_equivalent_to(arguments[0].sharding, X.ndim)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("op", OPS)
+def test_no_activation_crosses_devices(op, kind):
+    mesh, (x_spec, _) = mesh_of(kind, h100.devices()), case(op)
+    x = jax.ShapeDtypeStruct((2, 4, 64, 8), X.dtype, sharding=NamedSharding(mesh, x_spec))
+    w = jax.ShapeDtypeStruct(W.shape, W.dtype, sharding=NamedSharding(mesh, P()))
+    compiled = jax.jit(grad_of(OPS[op]("pallas"))).lower(x, w).compile()
+    assert kernel_calls(compiled) >= 2
+    found = collectives(compiled)
+    assert {name for name, _ in found} == {"all-reduce"}
+    assert max(size for _, size in found) <= 4 * 8  # A table's gradient; a device's x has 512.
+
+
+@pytest.mark.parametrize(
+    "op", ["rms_norm", "add_layer_norm", "rms_norm_rope", "rope", "batch_norm"]
+)
+def test_inside_shard_map(op):
+    mesh, spec = mesh_of("explicit"), P("batch", None, "heads")
+
+    def gradients(implementation):
+        function = jax.shard_map(
+            OPS[op](implementation), mesh=mesh, in_specs=(spec, P()), out_specs=spec
+        )
+        with jax.set_mesh(mesh):
+            return jax.jit(grad_of(function))(*placed(mesh, (X, spec), (W, P())))
+
+    assert_trees_close(gradients("interpret"), gradients("xla"))
+
+
+def test_pmap():
+    def gradients(implementation):
+        function = grad_of(OPS["layer_norm"](implementation))
+        return jax.pmap(function, in_axes=(0, None), devices=jax.devices("cpu")[:2])(X, W)
+
+    assert_trees_close(gradients("interpret"), gradients("xla"))
+
+
+@pytest.mark.parametrize("how", ["shard_map", "pmap", "pmap in groups", "vmap"])
+@pytest.mark.parametrize("implementation", ["xla", "interpret"])
+def test_batch_statistics_across_a_named_axis(how, implementation):
+    devices = jax.devices("cpu")[:4]
+    x = normal("x", (4, 3, 8)) + np.arange(4, dtype=np.float32)[:, None, None]
+    groups = [[0, 1], [2, 3]] if "groups" in how else None
+
+    def local(x, w):
+        return pallasnorm.batch_norm(
+            x,
+            w,
+            activation="relu",
+            axis_name="i",
+            axis_index_groups=groups,
+            implementation=implementation,
+        )
+
+    if how == "shard_map":
+        mapped = jax.shard_map(
+            local, mesh=Mesh(devices, "i"), in_specs=(P("i"), P()), out_specs=(P("i"), P(), P())
+        )
+    elif how == "vmap":
+        mapped = jax.vmap(local, (0, None), axis_name="i")
+    else:
+        mapped = jax.pmap(local, "i", in_axes=(0, None), devices=devices)
+
+    def first_group(x, w):
+        y, mean, var = mapped(x, w)
+        return y[:rows], mean.reshape(-1, 8)[0], var.reshape(-1, 8)[0]
+
+    rows = 2 if groups else 4
+    results, pull = jax.vjp(first_group, x, W)
+    cotangents = tuple(normal(f"d{i}", r.shape) for i, r in enumerate(results))
+    d_x, d_w = pull(cotangents)
+    expected, pull = oracle.batch_norm({"x": x[:rows], "weight": W}, activation="relu")
+    for ours, theirs in zip(
+        (*results, d_x[:rows], d_w), (*expected.values(), *pull(*cotangents).values()), strict=True
+    ):
+        assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_packed_positions_in_a_sharded_sequence(kind):
+    mesh, x, cu_seqlens = mesh_of(kind), normal("x", (16, 2, 8)), np.array([0, 3, 9, 13])
+    freqs = normal("freqs", (6, 8))
+
+    def rotate(implementation):
+        return jax.jit(
+            lambda x, cu: pallasnorm.rope_thd(x, cu, freqs, implementation=implementation)
+        )
+
+    [sharded] = placed(mesh, (x, P(AXES[:2], "heads")))
+    assert_trees_close(rotate("interpret")(sharded, cu_seqlens), rotate("xla")(x, cu_seqlens))
+
+
+@pytest.mark.usefixtures("fresh_warnings")
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_sharded_normalised_axis_is_gathered_with_a_warning(kind):
+    arguments = placed(mesh_of(kind), (X, P("batch", None, None, "heads")), (W, P()))
+    with pytest.warns(UserWarning, match="gathers `x` over the mesh axes"):
+        y = jax.jit(OPS["layer_norm"]("interpret"))(*arguments)
+    assert_trees_close(y, OPS["layer_norm"]("xla")(X, W))
+    assert y.sharding.is_equivalent_to(arguments[0].sharding, X.ndim)
+
+
+def test_a_mesh_of_mixed_kinds_is_refused():
+    mesh = mesh_of((AxisType.Auto, AxisType.Explicit, AxisType.Explicit))
+    arguments = placed(mesh, (X, ACTIVATIONS), (W, P()))
+    with pytest.raises(ValueError, match="mixes Auto axes"):
+        jax.jit(OPS["rms_norm"]("pallas")).trace(*arguments)

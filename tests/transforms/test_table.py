@@ -1,0 +1,118 @@
+"""Every op under every transformation: the reference's values, from the expected launches."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import pallasnorm
+from tests.support import h100
+from tests.support.checks import assert_trees_close, kernel_calls, normal
+from tests.transforms.ops import OPS, W, X, grad_of, loss_of
+
+pytestmark = pytest.mark.usefixtures("strict")
+
+XS, WS = normal("xs", (3, *X.shape)), normal("ws", (3, *W.shape))
+
+
+def scanned(f):
+    return lambda x, ws: lax.scan(lambda x, w: (f(x, w), None), x, ws)[0]
+
+
+def penalty(f):
+    return jax.grad(lambda x, w: jnp.square(jax.grad(loss_of(f))(x, w)).sum(), argnums=(0, 1))
+
+
+def nested(f):
+    return jax.vmap(jax.vmap(f, (None, 0)), (0, None))
+
+
+# A transformation, its arguments, and the passes of the op that the program must hold.
+ROWS = {
+    "grad": (grad_of, (X, W), 2),
+    "checkpoint": (lambda f: grad_of(lambda x, w: jax.checkpoint(f)(x, w)), (X, W), (2, 3)),
+    "scan": (lambda f: grad_of(scanned(f)), (X, WS), 2),
+    "cond": (
+        lambda f: grad_of(lambda x, w: lax.cond(w[0] < 9, f, lambda x, w: x, x, w)),
+        (X, W),
+        2,
+    ),
+    "second order": (penalty, (X, W), 2),
+    "vmap over x": (lambda f: jax.vmap(f, (0, None)), (XS, W), 1),
+    "vmap over an inner axis": (lambda f: jax.vmap(f, (2, None), 2), (np.moveaxis(XS, 0, 2), W), 1),
+    "vmap over both": (lambda f: jax.vmap(f, (4, 1)), (np.moveaxis(XS, 0, 4), WS.T), 1),
+    "nested vmap": (nested, (XS[:2], WS), 1),
+    "grad of vmap": (lambda f: grad_of(jax.vmap(f, (0, None))), (XS, W), 2),
+    "grad of vmap over w": (lambda f: grad_of(jax.vmap(f, (None, 0))), (X, WS), 2),
+    "vmap of grad": (lambda f: jax.vmap(grad_of(f), (0, None)), (XS, W), 2),
+}
+
+
+@pytest.mark.parametrize("row", ROWS)
+@pytest.mark.parametrize("op", OPS)
+def test_transformation(kernels, op, row):
+    transform, arguments, passes = ROWS[row]
+    compiled = jax.jit(transform(OPS[op](kernels))).lower(*arguments).compile()
+    assert_trees_close(
+        compiled(*arguments), jax.jit(transform(OPS[op]("xla")))(*arguments), error=2e-4
+    )
+    # On a card, a sum over rows may take a small launch of its own.
+    found = kernel_calls(compiled) - compiled.as_text().count('kernel_name = \\"sum_partial_rows')
+    assert found in np.atleast_1d(passes)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_eager_x64_and_donation(kernels, op):
+    function = OPS[op](kernels)
+    expected = jax.jit(grad_of(OPS[op]("xla")))(X, W)
+    assert_trees_close(grad_of(function)(X, W), expected)
+    with jax.enable_x64():
+        assert_trees_close(jax.jit(grad_of(function), donate_argnums=0)(jnp.array(X), W), expected)
+    assert jax.eval_shape(function, X, W).shape == X.shape
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_forward_mode(op):
+    expected = jax.vjp(OPS[op]("xla"), X, W)[1](X)[0].ravel() @ X.ravel()
+    _, tangent = jax.jvp(lambda x: OPS[op]("xla")(x, W), (X,), (X,))
+    assert float(tangent.ravel() @ X.ravel()) == pytest.approx(float(expected), abs=1e-3)
+    with pytest.raises(TypeError, match='implementation="xla"'):
+        jax.jvp(lambda x: OPS[op]("interpret")(x, W), (X,), (X,))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_export(op):
+    checks = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+    exported = jax.export.export(
+        jax.jit(grad_of(OPS[op]("pallas"))), platforms=["cuda"], disabled_checks=checks
+    )(X, W)
+    assert "mosaic_gpu" in exported.mlir_module()
+    if jax.default_backend() == "gpu":
+        assert_trees_close(exported.call(X, W), grad_of(OPS[op]("xla"))(X, W))
+
+
+def test_float64_runs_on_the_reference():
+    with jax.enable_x64():
+        x = X.astype(np.float64) + 1e6
+        y = pallasnorm.layer_norm(x, epsilon=0, implementation="xla")
+        centred = x - x.mean(-1, keepdims=True)
+        np.testing.assert_allclose(y, centred / centred.std(-1, keepdims=True), atol=1e-8)
+        with pytest.raises(ValueError, match="`x` is float64"):
+            pallasnorm.layer_norm(x, implementation="pallas")
+
+
+def test_grad_of_vmap_writes_no_gradient_for_each_example():
+    xs, w = (
+        jax.ShapeDtypeStruct((4096, 2, 512), jnp.bfloat16),
+        jax.ShapeDtypeStruct((512,), jnp.float32),
+    )
+    function = h100.with_gradients(jax.vmap(OPS["rms_norm"]("pallas"), (0, None)))
+    assert h100.compile_for_one(function, xs, w).memory_analysis().temp_size_in_bytes < 4096 * 512
+
+
+def test_a_second_eager_call_traces_nothing(kernels):
+    x, w = jnp.asarray(X), jnp.asarray(W)
+    pallasnorm.rms_norm(x, w, implementation=kernels).block_until_ready()
+    with jax.no_tracing():
+        assert pallasnorm.rms_norm(x, w, implementation=kernels).shape == X.shape
