@@ -1,12 +1,15 @@
 """Every use of a JAX name that is not public, and every difference between JAX versions."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
+import numpy as np
 from jax._src import dispatch
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.extend.core import Primitive
 
-__all__ = ["lowers_with_devices", "mosaic_utils", "replicated", "spans_devices"]
+__all__ = ["late_callback", "lowers_with_devices", "mosaic_utils", "replicated", "spans_devices"]
 
 
 def lowers_with_devices(primitive: Primitive) -> None:
@@ -25,3 +28,22 @@ def spans_devices(lowering_context: Any) -> bool:
 def replicated(like: Any) -> Any:
     """The sharding that gives all of an array to each device of one that has no mesh."""
     return type(like).get_replicated(like._device_assignment)
+
+
+def late_callback(lowering_context: Any) -> Callable[..., Any]:
+    """A `jax.pure_callback` that works in code that `custom_partitioning` lowers later on.
+
+    JAX drops the callbacks of such code, and the program then crashes. So this registers one with
+    the outer program now, which relays to each function by its number.
+    """
+    module, functions = lowering_context.module_context, list[Callable[..., Any]]()
+    module.add_host_callback(lambda number, *args: tuple(functions[int(number)](*args)))
+    index = np.uint64(len(module.host_callbacks) - 1)
+    target = f"xla_ffi_python_{'cpu' if module.platforms[0] == 'cpu' else 'gpu'}_callback"
+
+    def callback(function: Callable[..., Any], result_shapes: Any, *args: Any) -> Any:
+        functions.append(function)
+        call = jax.ffi.ffi_call(target, result_shapes)
+        return call(np.int32(len(functions) - 1), *args, index=index)
+
+    return callback

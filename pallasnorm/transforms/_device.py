@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,11 +15,17 @@ from pallasnorm.transforms._call import Call
 _INTERPRETER_LOCK = threading.Lock()
 
 
-def run(call: Call, *inputs: jax.Array, on_cuda: bool) -> list[jax.Array]:
+def run(
+    call: Call,
+    inputs: Sequence[jax.Array],
+    *,
+    on_cuda: bool,
+    callback: Callable[..., Any] = jax.pure_callback,
+) -> list[jax.Array]:
     if call.target.interpret:
         # A callback hides the interpreter's ordered effects, which most transformations refuse.
         interpret = functools.partial(_interpret, call)
-        return list(jax.pure_callback(interpret, call.result_shapes(inputs), *inputs))
+        return list(callback(interpret, call.result_shapes(inputs), *inputs))
     if on_cuda:
         return _launch(call, *inputs)
     raise ValueError(

@@ -1,7 +1,7 @@
 """Lowers the primitive: each device runs the kernel on its own part of the arrays."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,8 @@ from pallasnorm.transforms._call import Call, Label, Result
 from pallasnorm.transforms._placement import Placement
 from pallasnorm.transforms._primitive import kernel_p
 
+type _Run = Callable[[Call, Sequence[jax.Array]], list[jax.Array]]
+
 _compat.lowers_with_devices(kernel_p)
 
 
@@ -35,23 +37,25 @@ def obstacle(x: jax.Array) -> str | None:
 
 
 def lower(context: Any, *values: Any, call: Call, on_cuda: bool) -> Any:
-    mesh = mesh_of(context.avals_in)
+    run = functools.partial(_device.run, on_cuda=on_cuda)
     if call.or_reference and not on_cuda:
         function = call.reference  # The partitioner knows what to do with plain `jax.numpy`.
     elif not _compat.spans_devices(context):
-        function = functools.partial(_device.run, call, on_cuda=on_cuda)
-    elif mesh.explicit_axes:
-        function = functools.partial(_over_explicit_axes, call, on_cuda)
+        function = functools.partial(_on_each_device, call, Placement({}, {}), run)
+    elif mesh_of(context.avals_in).explicit_axes:
+        function = functools.partial(_over_explicit_axes, call, run)
     else:
-        function = _over_auto_axes(call, on_cuda, context.avals_in)
+        if call.target.interpret:
+            run = functools.partial(run, callback=_compat.late_callback(context))
+        function = _over_auto_axes(call, run, context.avals_in)
     return mlir.lower_fun(function)(context, *values)
 
 
-def _over_explicit_axes(call: Call, on_cuda: bool, *inputs: jax.Array) -> Any:
+def _over_explicit_axes(call: Call, run: _Run, *inputs: jax.Array) -> Any:
     types = [jax.typeof(x) for x in inputs]
     placement, mesh = Placement.of(call, types), mesh_of(types)
     return jax.shard_map(
-        functools.partial(_on_each_device, call, placement, on_cuda),
+        functools.partial(_on_each_device, call, placement, run),
         mesh=mesh,
         axis_names={*mesh.explicit_axes, *mesh.auto_axes},
         in_specs=tuple(map(placement.spec, call.input_labels(inputs))),
@@ -60,7 +64,7 @@ def _over_explicit_axes(call: Call, on_cuda: bool, *inputs: jax.Array) -> Any:
     )(*inputs)
 
 
-def _over_auto_axes(call: Call, on_cuda: bool, types: Sequence[Any]) -> Any:
+def _over_auto_axes(call: Call, run: _Run, types: Sequence[Any]) -> Any:
     """The shardings are known only once XLA has propagated them, and calls `partition`."""
     input_labels, result_labels = call.input_labels(types), call.result_labels(types)
 
@@ -71,13 +75,13 @@ def _over_auto_axes(call: Call, on_cuda: bool, types: Sequence[Any]) -> Any:
         placement = Placement.of(call, inputs)
         return (
             mesh,
-            functools.partial(_on_each_device, call, placement, on_cuda),
+            functools.partial(_on_each_device, call, placement, run),
             [NamedSharding(mesh, placement.spec(labels)) for labels in result_labels],
             tuple(NamedSharding(mesh, placement.spec(labels)) for labels in input_labels),
         )
 
     def on_one(*inputs: jax.Array) -> list[jax.Array]:
-        return _device.run(call, *inputs, on_cuda=on_cuda)
+        return run(call, inputs)
 
     partitioned = custom_partitioning(on_one)
     partitioned.def_partition(partition, sharding_rule=_sharding_rule(call, types))
@@ -103,16 +107,13 @@ def _sharding_rule(call: Call, types: Sequence[Any]) -> SdyShardingRule:
 
 
 def _on_each_device(
-    call: Call, placement: Placement, on_cuda: bool, *inputs: jax.Array
+    call: Call, placement: Placement, run: _Run, *inputs: jax.Array
 ) -> list[jax.Array]:
     """Runs a call on one device's parts, and adds up over the devices the results that are sums."""
 
     def summed_over(result: Result) -> tuple[Any, ...]:
         labels = call.labels(result.name, inputs)
         return placement.axes([labels[axis] for axis in result.summed])
-
-    def run(call: Call, inputs: Sequence[jax.Array]) -> list[jax.Array]:
-        return _device.run(call, *inputs, on_cuda=on_cuda)
 
     # A sum is rounded once, after the devices' shares have been added.
     in_float32 = [

@@ -21,8 +21,10 @@ def devices():
 
 def kernel_names(function, *args):
     """The distinct kernels in `function`, lowered for CUDA."""
-    text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
-    return sorted(set(re.findall(r'kernel_name = "(\w+)"', text)))
+    text = (
+        jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text(debug_info=True)
+    )
+    return sorted(set(re.findall(r"(\w+_forward|\w+_backward|sum_partial_rows)/", text)))
 
 
 def compile_for_one(function, *args):

@@ -1,5 +1,7 @@
 """Every op under every transformation: the reference's values, from the expected launches."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -58,7 +60,9 @@ def test_transformation(kernels, op, row):
         compiled(*arguments), jax.jit(transform(OPS[op]("xla")))(*arguments), error=2e-4
     )
     # On a card, a sum over rows may take a small launch of its own.
-    found = kernel_calls(compiled) - compiled.as_text().count('kernel_name = \\"sum_partial_rows')
+    found = kernel_calls(compiled) - len(
+        re.findall("mosaic_gpu.*/sum_partial_rows/", compiled.as_text())
+    )
     assert found in np.atleast_1d(passes)
 
 

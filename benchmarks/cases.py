@@ -1,0 +1,186 @@
+"""What is measured. A case is written `op:shape:dtype`, as in `rms:16384x4096:bf16`."""
+
+import dataclasses
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+DTYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32}
+QUANT_SCALE = 20.0
+EPSILON = 1e-5
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """An op's operands, and the least that it must move.
+
+    Attributes:
+      operands: A letter for each after x. `x`: of x's shape; `w`: one a column; `s`: one a column
+        and sample; `c`: float32, one a channel.
+      forward: Arrays of x's size that the forward pass reads or writes.
+      backward: The same for the backward pass; 0 where there is none.
+      flops: For each element of x, in the forward pass.
+    """
+
+    operands: str
+    forward: float
+    backward: float
+    flops: int
+
+
+OPS = {
+    "rms": Op("w", 2, 3, 4),
+    "ln": Op("ww", 2, 3, 7),
+    "add_rms": Op("xw", 4, 4, 5),
+    "rms_int8": Op("w", 1.5, 0, 5),
+    "rms_fp8": Op("w", 1.5, 0, 5),
+    "ada": Op("ss", 2, 3, 8),
+    "ada_token": Op("xxx", 5, 9, 8),
+    "tileops_ada": Op("xx", 4, 0, 7),
+    "tileops_ada_zero": Op("xxx", 5, 0, 8),
+    "gate_ada": Op("xsss", 4, 6, 10),
+    **dict.fromkeys(
+        ["rope", "rope_pairs", "rope_partial", "rope_sbhd", "rope_bhsd", "rope_thd", "rope_decode"],
+        Op("", 2, 2, 3),
+    ),
+    "rms_rope": Op("w", 2, 3, 7),
+    **dict.fromkeys(["bn_nchw", "bn_nhwc", "bn_relu"], Op("cc", 2, 3, 7)),
+    "bn_add_relu": Op("ccx", 3, 5, 9),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    op: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Case":
+        try:
+            op, shape, dtype = text.split(":")
+            OPS[op], DTYPES[dtype]
+            return cls(op, tuple(map(int, shape.split("x"))), dtype)
+        except (KeyError, ValueError):
+            raise ValueError(
+                f"A case must be a suite ({', '.join(SUITES)}) or `op:shape:dtype`, with an op of "
+                f"{', '.join(OPS)} and a dtype of {', '.join(DTYPES)}, but got {text!r}."
+            ) from None
+
+    def __str__(self) -> str:
+        return f"{self.op}:{'x'.join(map(str, self.shape))}:{self.dtype}"
+
+    @property
+    def channel_axis(self) -> int:
+        return 1 if self.op == "bn_nchw" else len(self.shape) - 1
+
+    @property
+    def has_backward(self) -> bool:
+        return OPS[self.op].backward > 0
+
+    @property
+    def operands(self) -> list[jax.ShapeDtypeStruct]:
+        dtype, width = DTYPES[self.dtype], self.shape[-1]
+        kinds = {
+            "x": (self.shape, dtype),
+            "w": ((width,), dtype),
+            "s": ((self.shape[0], 1, width), dtype),
+            "c": ((self.shape[self.channel_axis],), jnp.float32),
+        }
+        return [jax.ShapeDtypeStruct(*kinds[kind]) for kind in "x" + OPS[self.op].operands]
+
+    @property
+    def bytes(self) -> dict[str, float]:
+        op, size = OPS[self.op], math.prod(self.shape) * np.dtype(DTYPES[self.dtype]).itemsize
+        passes = {"forward": op.forward, "backward": op.backward, "both": op.forward + op.backward}
+        return {name: count * size for name, count in passes.items()}
+
+    @property
+    def flops(self) -> int:
+        return OPS[self.op].flops * math.prod(self.shape)
+
+    # Rotary ops only.
+
+    @property
+    def layout(self) -> str:
+        return {"rope_sbhd": "sbhd", "rope_bhsd": "bhsd", "rope_thd": "shd"}.get(self.op, "bshd")
+
+    def constants(self) -> dict[str, np.ndarray]:
+        """Half-width float32 tables, and what picks their rows."""
+        if "rope" not in self.op:
+            return {}
+        tokens = self.shape[self.layout.index("s")]
+        pairs = self.shape[-1] // (4 if self.op == "rope_partial" else 2)
+        rows = 4096 if self.op == "rope_decode" else tokens
+        angles = np.outer(np.arange(rows), 1e4 ** (-np.arange(pairs) / pairs)).astype(np.float32)
+        if self.op == "rope_thd":
+            ends = np.array([0, 0.05, 0.3, 0.35, 0.6, 0.8, 1]) * tokens
+            return {"freqs": angles, "cu_seqlens": ends.astype(np.int32)}
+        tables = {"cos": np.cos(angles), "sin": np.sin(angles)}
+        if self.op == "rope_decode":
+            tables["positions"] = np.arange(self.shape[0], dtype=np.int32)[:, None] * 97 % rows
+        return tables
+
+
+def _row_grid(widths: list[int] | range) -> list[str]:
+    grid = itertools.product(("f16", "f32"), (132, 2112), widths)
+    return [f"rms:{rows}x{width}:{dtype}" for dtype, rows, width in grid]
+
+
+def _batch_grid() -> list[str]:
+    shapes = [
+        *itertools.product((64, 512), (32, 64, 128), (2, 8, 64, 128)),
+        *itertools.product((2, 8, 64), (2, 8, 32), (2, 8, 64, 256)),
+    ]
+    return [
+        f"bn_nchw:{n}x{c}x{side}x{side}:{dtype}"
+        for dtype in ("f16", "f32")
+        for n, c, side in dict.fromkeys(shapes)
+        if side != 128 or dtype == "f16"
+    ]
+
+
+SUITES = {
+    "norms": """
+        rms:16384x4096:bf16 rms:8192x8192:bf16 rms:65536x1024:bf16 rms:16384x5120:bf16
+        rms:524288x128:bf16 rms:2112x32768:f16 rms:2112x8192:f32 rms:132x4096:f16
+        ln:65536x768:bf16 ln:16384x4096:bf16 ln:589824x128:bf16
+        ln:16384x4104:bf16 ln:4096x16384:bf16 ln:65536x1001:bf16 ln:8192x8191:bf16
+    """.split(),
+    "fused": """
+        add_rms:16384x4096:bf16 ada:32x1024x1152:bf16 ada:4x4096x3072:bf16 ada:1000x16x1152:bf16
+        ada_token:16384x1152:bf16 gate_ada:4x4096x3072:bf16
+        rms_int8:16384x4096:bf16 rms_fp8:16384x4096:bf16
+    """.split(),
+    "tileops": [
+        f"{op}:{shape}"
+        for op in ("tileops_ada", "tileops_ada_zero")
+        for shape in (
+            "1024x1152:f16",
+            "1024x1152:bf16",
+            "2048x4096:f16",
+            "2048x4096:bf16",
+            "1x4096:bf16",
+        )
+    ],
+    "rotary": """
+        rope:4x4096x32x128:bf16 rope_pairs:4x4096x32x128:bf16 rope_thd:16384x32x128:bf16
+        rms_rope:4x4096x32x128:bf16 rope_sbhd:4096x4x32x128:bf16 rope_bhsd:4x32x4096x128:bf16
+        rope_partial:4x4096x32x128:bf16 rope:4x4096x8x128:bf16 rope_decode:32x1x32x128:bf16
+    """.split(),
+    "batch_norm": """
+        bn_nchw:512x128x64x64:f16 bn_nchw:64x32x64x64:f32 bn_nchw:512x128x8x8:f16
+        bn_nchw:64x2x256x256:f16 bn_nchw:256x256x28x28:bf16 bn_nchw:256x2048x7x7:bf16
+        bn_nhwc:256x56x56x64:bf16 bn_nhwc:256x14x14x1024:bf16 bn_nhwc:256x7x7x512:bf16
+        bn_relu:256x56x56x64:bf16 bn_relu:256x14x14x256:bf16
+        bn_add_relu:256x28x28x512:bf16 bn_add_relu:256x7x7x2048:bf16
+    """.split(),
+    "row_grid": _row_grid([128, 1152, 8320, 32768]),
+    "batch_grid": _batch_grid()[::11],
+    "full_row_grid": _row_grid(range(128, 32768 + 1, 128)),
+    "full_batch_grid": _batch_grid(),
+}
+DEFAULT_SUITES = [name for name in SUITES if not name.startswith("full")]

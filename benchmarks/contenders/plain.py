@@ -1,0 +1,79 @@
+"""The ops as a model would write them, once for JAX and PyTorch alike."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.cases import QUANT_SCALE, Case
+
+
+@dataclasses.dataclass(frozen=True)
+class Library:
+    """An array module, with the library's own norms."""
+
+    xp: Any
+    cast: Callable[[Any, Any], Any]
+    relu: Callable[[Any], Any]
+    rms_norm: Callable[..., Any]
+    layer_norm: Callable[..., Any]
+    batch_norm: Callable[..., Any]
+
+
+def apply(lib: Library, case: Case, constants: dict[str, Any], x: Any, *operands: Any) -> Any:
+    xp = lib.xp
+    match (case.op, *operands):
+        case "rms", weight:
+            return lib.rms_norm(x, weight)
+        case "ln", weight, bias:
+            return lib.layer_norm(x, weight, bias)
+        case "add_rms", residual, weight:
+            h = x + residual
+            return lib.rms_norm(h, weight), h
+        case "rms_int8" | "rms_fp8", weight:
+            y = lib.rms_norm(lib.cast(x, xp.float32), lib.cast(weight, xp.float32)) * QUANT_SCALE
+            if case.op == "rms_int8":
+                return lib.cast(xp.clip(xp.round(y), -127, 127), xp.int8)
+            return lib.cast(xp.clip(y, -448, 448), xp.float8_e4m3fn)
+        case "ada", scale, shift:
+            return (1 + scale) * lib.layer_norm(x) + shift
+        case "tileops_ada", scale, shift:
+            return scale * lib.layer_norm(x) + shift
+        case "ada_token" | "tileops_ada_zero", scale, shift, gate:
+            return gate * (scale * lib.layer_norm(x) + shift)
+        case "gate_ada", residual, scale, shift, gate:
+            h = residual + gate * x
+            return (1 + scale) * lib.layer_norm(h) + shift, h
+        case "rms_rope", weight:
+            return _rotate(lib, case, constants, lib.rms_norm(x, weight))
+        case (_,):
+            return _rotate(lib, case, constants, x)
+    y = lib.batch_norm(x, *operands[:2], case.channel_axis)
+    if case.op == "bn_add_relu":
+        y = y + operands[2]
+    return lib.relu(y) if case.op.endswith("relu") else y
+
+
+def _rotate(lib: Library, case: Case, constants: dict[str, Any], x: Any) -> Any:
+    xp = lib.xp
+    if case.op == "rope_thd":
+        starts = constants["cu_seqlens"]
+        token = xp.arange(len(x), dtype=xp.int32, device=getattr(x, "device", None))
+        offset = token - xp.amax(xp.where(starts[None] <= token[:, None], starts[None], 0), 1)
+        angles = constants["freqs"][offset][:, None]
+        cos, sin = xp.cos(angles), xp.sin(angles)
+    elif case.op == "rope_decode":
+        cos, sin = (constants[name][constants["positions"]][:, :, None] for name in ("cos", "sin"))
+    else:
+        shape = [-1 if axis == "s" else 1 for axis in case.layout[:-1]]
+        cos, sin = (constants[n].reshape(*shape, constants[n].shape[-1]) for n in ("cos", "sin"))
+
+    m = cos.shape[-1]
+    if case.op == "rope_pairs":
+        pairs = x.reshape(*x.shape[:-1], m, 2)
+        a, b = pairs[..., 0], pairs[..., 1]
+    else:
+        a, b = x[..., :m], x[..., m : 2 * m]
+    turned = [lib.cast(a * cos - b * sin, x.dtype), lib.cast(b * cos + a * sin, x.dtype)]
+    if case.op == "rope_pairs":
+        return xp.stack(turned, -1).reshape(x.shape)
+    return xp.concat([*turned, x[..., 2 * m :]] if 2 * m < x.shape[-1] else turned, axis=-1)

@@ -1,0 +1,54 @@
+"""Our kernels, with no fallback."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+
+import pallasnorm as pn
+from benchmarks.cases import EPSILON, QUANT_SCALE, Case
+
+
+def build(case: Case, implementation: Any = "pallas") -> Callable[..., Any]:
+    def function(constants: dict[str, Any], *operands: Any) -> Any:
+        with pn.use_implementation(implementation):
+            return _apply(case, constants, *operands)
+
+    return function
+
+
+def _apply(case: Case, constants: dict[str, Any], x: Any, *operands: Any) -> Any:
+    eps: dict[str, Any] = {"epsilon": EPSILON}
+    rotary: dict[str, Any] = {
+        "rotary_dim": x.shape[-1] // (2 if case.op == "rope_partial" else 1),
+        **constants,
+    }
+    match case.op:
+        case "rms":
+            return pn.rms_norm(x, *operands, **eps)
+        case "ln":
+            return pn.layer_norm(x, *operands, **eps)
+        case "add_rms":
+            return pn.add_rms_norm(x, *operands, **eps)
+        case "rms_int8" | "rms_fp8":
+            dtype = jnp.int8 if case.op == "rms_int8" else jnp.float8_e4m3fn
+            return pn.rms_norm(x, *operands, quantize=pn.Quantize(QUANT_SCALE, dtype), **eps)
+        case "ada" | "tileops_ada":
+            return pn.ada_layer_norm(x, *operands, scale_offset=int(case.op == "ada"), **eps)
+        case "ada_token" | "tileops_ada_zero":
+            return pn.ada_layer_norm_zero(x, *operands, **eps)
+        case "gate_ada":
+            return pn.add_layer_norm(x, *operands[:3], gate=operands[3], weight_offset=1, **eps)
+        case "rope_thd":
+            return pn.rope_thd(x, **rotary)
+        case "rms_rope":
+            return pn.rms_norm_rope(x, *operands, **rotary, **eps)
+        case _ if case.op.startswith("rope"):
+            return pn.rope_cached(
+                x, **rotary, **{"layout": case.layout}, interleaved=case.op == "rope_pairs"
+            )
+    residual = operands[2] if case.op == "bn_add_relu" else None
+    activation: Any = "relu" if case.op.endswith("relu") else None
+    return pn.batch_norm(
+        x, *operands[:2], axis=case.channel_axis, residual=residual, activation=activation, **eps
+    )[0]

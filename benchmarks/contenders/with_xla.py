@@ -1,0 +1,30 @@
+"""Flax's own layers, and plain `jax.numpy` around them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+
+from benchmarks.cases import EPSILON, Case
+from benchmarks.contenders import plain
+
+
+def _rms_norm(x: Any, weight: Any) -> Any:
+    return nn.RMSNorm(EPSILON, x.dtype).apply({"params": {"scale": weight}}, x)
+
+
+def _layer_norm(x: Any, *affine: Any) -> Any:
+    layer = nn.LayerNorm(EPSILON, x.dtype, use_bias=bool(affine), use_scale=bool(affine))
+    return layer.apply({"params": dict(zip(("scale", "bias"), affine, strict=False))}, x)
+
+
+def _batch_norm(x: Any, weight: Any, bias: Any, axis: int) -> Any:
+    layer = nn.BatchNorm(False, axis, epsilon=EPSILON, dtype=x.dtype)
+    return layer.apply({"params": {"scale": weight, "bias": bias}}, x, mutable=["batch_stats"])[0]
+
+
+def build(case: Case) -> Callable[..., Any]:
+    library = plain.Library(jnp, jnp.astype, nn.relu, _rms_norm, _layer_norm, _batch_norm)
+    return functools.partial(plain.apply, library, case)

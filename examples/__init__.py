@@ -1,0 +1,1 @@
+"""Models on pallasnorm. Run each as `python -m examples.<name>`."""

@@ -1,0 +1,118 @@
+"""Trains a small language model twice from one seed: on Flax's norms, and on ours.
+
+The text is Python's own reference manual, byte by byte. The two models differ in one import.
+"""
+
+import argparse
+import dataclasses
+import statistics
+import time
+from pydoc_data.topics import topics
+from types import ModuleType
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from tqdm import trange
+
+from pallasnorm import flax_layers
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    layers: int
+    width: int
+    tokens: int
+    batch: int
+    dtype: Any
+
+
+GPU_SIZE = Size(layers=4, width=512, tokens=256, batch=64, dtype=jnp.bfloat16)
+CPU_SIZE = Size(layers=2, width=64, tokens=64, batch=8, dtype=jnp.float32)
+
+
+class LanguageModel(nn.Module):
+    """`norms` is `flax.linen` or `pallasnorm.flax_layers`."""
+
+    norms: ModuleType
+    size: Size
+
+    @nn.compact
+    def __call__(self, text: jax.Array) -> jax.Array:
+        width, dtype = self.size.width, self.size.dtype
+        x = nn.Embed(256, width, dtype=dtype)(text)
+        x += nn.Embed(self.size.tokens, width, dtype=dtype)(jnp.arange(text.shape[1]))[None]
+        for _ in range(self.size.layers):
+            y = nn.Dense(3 * width, dtype=dtype)(self.norms.RMSNorm(dtype=dtype)(x))
+            q, k, v = jnp.split(y.reshape(*text.shape, -1, 32), 3, axis=2)
+            y = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+            x += nn.Dense(width, dtype=dtype)(y.reshape(x.shape))
+            y = nn.Dense(4 * width, dtype=dtype)(self.norms.RMSNorm(dtype=dtype)(x))
+            x += nn.Dense(width, dtype=dtype)(nn.gelu(y))
+        return nn.Dense(256, dtype=dtype)(self.norms.LayerNorm(dtype=dtype)(x))
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    losses: np.ndarray
+    step_seconds: float
+    on_kernels: bool
+
+
+def train(norms: ModuleType, size: Size, steps: int) -> Run:
+    text = np.frombuffer("".join(topics.values()).encode(), np.uint8).astype(np.int32)
+    starts = np.random.default_rng(0).integers(len(text) - size.tokens, size=(steps, size.batch, 1))
+    batches = text[starts + np.arange(size.tokens + 1)]
+    model = LanguageModel(norms, size)
+    schedule = optax.warmup_cosine_decay_schedule(0, 1e-3, steps // 10, steps)
+    optimiser = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule))
+
+    def loss_of(params: Any, batch: jax.Array) -> jax.Array:
+        logits = jnp.asarray(model.apply(params, batch[:, :-1]), jnp.float32)
+        return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]))
+
+    def step(params: Any, state: Any, batch: jax.Array) -> Any:
+        loss, gradients = jax.value_and_grad(loss_of)(params, batch)
+        updates, state = optimiser.update(gradients, state, params)
+        return optax.apply_updates(params, updates), state, loss
+
+    params = jax.jit(model.init)(jax.random.key(0), batches[0, :, :-1])
+    state = optimiser.init(params)
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, batches[0]).compile()
+    losses, seconds = [], []
+    for i in (progress := trange(steps, desc=f"{norms.__name__:22}")):
+        start = time.perf_counter()
+        params, state, loss = compiled(params, state, batches[i])
+        losses.append(float(loss))
+        seconds.append(time.perf_counter() - start)
+        progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
+    return Run(
+        np.array(losses), statistics.median(seconds), "mosaic_gpu" in str(compiled.as_text())
+    )
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=300)
+    steps = parser.parse_args(arguments).steps
+    if steps < 1:
+        parser.error(f"--steps must be at least 1, but got {steps}")
+    size = GPU_SIZE if jax.default_backend() == "gpu" else CPU_SIZE
+    runs = {"Flax": train(nn, size, steps), "pallasnorm": train(flax_layers, size, steps)}
+
+    print(f"\nOn {jax.devices()[0].device_kind}:")
+    for name, run in runs.items():
+        print(
+            f"  {name:10}  loss {run.losses[0]:.4f} -> {run.losses[-10:].mean():.4f}   {1e3 * run.step_seconds:.2f} ms a step"
+        )
+    if runs["pallasnorm"].on_kernels:
+        print("pallasnorm ran its Pallas kernels.")
+    else:
+        print("pallasnorm ran its jnp reference: the kernels need an NVIDIA GPU, Ampere or later.")
+
+
+if __name__ == "__main__":
+    main()

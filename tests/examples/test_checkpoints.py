@@ -1,0 +1,146 @@
+"""Real checkpoints against PyTorch, and their blocks on the kernels."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import traverse_util
+
+import pallasnorm
+from examples import checkpoints, llama, resnet
+from tests.support.checks import assert_close, assert_trees_close, normal, run
+
+TOKENS = [504, 3575, 282, 4649, 314]
+
+
+def downloaded(name, *files):
+    pytest.importorskip("huggingface_hub", reason="downloads need the `models` extra")
+    try:
+        return checkpoints.find(name, files)
+    except checkpoints.CheckpointError as error:
+        pytest.skip(f"needs a download: {error}")
+
+
+def assert_kernels_match_xla(module, variables, kernels, *inputs, error=1e-4, **options):
+    def step(variables):
+        def loss(params):
+            y, state = module.apply(
+                variables | {"params": params}, *inputs, mutable=["batch_stats"], **options
+            )
+            return sum(jnp.sin(part).mean() for part in jax.tree.leaves(y)), (y, state)
+
+        return jax.grad(loss, has_aux=True)(variables["params"])
+
+    def on(implementation):
+        with pallasnorm.use_implementation(implementation):
+            return run(step, variables, implementation=implementation)
+
+    assert_trees_close(on(kernels), on("xla"), error=error)
+
+
+def test_llama():
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    folder = downloaded(llama.DEFAULT_MODEL, "tokenizer.json")
+    model, variables = llama.load(folder)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    prompt = torch.tensor([TOKENS])
+    logits = jax.jit(model.apply)(variables, np.array([TOKENS]))
+    assert_close(logits, theirs(prompt).logits.detach().numpy(), float32_error=1e-4)
+    greedy = theirs.generate(prompt, max_new_tokens=6, min_new_tokens=6, do_sample=False)
+    assert list(llama.generate(model, variables, TOKENS, 6)) == greedy[0, len(TOKENS) :].tolist()
+    first, second = llama.fine_tune(model, variables, TOKENS, 2)
+    assert second < first
+
+    params, block = variables["params"], llama.Block(model.config)
+    x = params["embed_tokens"]["embedding"][np.array([TOKENS])]
+    assert_kernels_match_xla(
+        block, {"params": params["layers.0"]}, "interpret", x, x[:, ::-1], np.arange(5), None
+    )
+
+
+def test_resnet(capsys):
+    torch, timm = map(pytest.importorskip, ("torch", "timm"))
+    folder = downloaded(resnet.DEFAULT_MODEL)
+    model, variables = resnet.load(folder)
+    theirs = timm.create_model("resnet18", checkpoint_path=folder / "model.safetensors").double()
+    images, labels = normal("images", (4, 64, 64, 3)), np.array([1, 200, 652, 999])
+    batch = torch.tensor(images).permute(0, 3, 1, 2).double()
+    logits = theirs.eval()(batch).detach().numpy()
+    assert_close(jax.jit(model.apply)(variables, images), logits, float32_error=1e-4)
+
+    def loss(params):
+        logits, state = model.apply(
+            variables | {"params": params}, images, train=True, mutable=["batch_stats"]
+        )
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), state
+
+    counts = {}
+    for name, layer in theirs.named_modules():
+        layer.register_forward_hook(
+            lambda _, x, y, name=name: counts.update({name: y[:, 0].numel()})
+        )
+    torch.nn.functional.cross_entropy(theirs.train()(batch), torch.tensor(labels)).backward()
+    gradients, state = jax.jit(jax.grad(loss, has_aux=True))(variables["params"])
+    for path, ours in traverse_util.flatten_dict({"params": gradients}).items():
+        expected = checkpoints.to_flax(
+            theirs.get_parameter(resnet.torch_name(path)).grad.numpy(), path[-1]
+        )
+        assert_close(ours, expected, str(path), float32_error=2e-3)
+    for path, ours in traverse_util.flatten_dict(state).items():
+        name = resnet.torch_name(path)
+        if path[-1] == "var":  # PyTorch adds the unbiased variance.
+            kept, n = (
+                resnet.MOMENTUM * traverse_util.flatten_dict(variables)[path],
+                counts[name.rpartition(".")[0]],
+            )
+            ours = kept + (ours - kept) * n / (n - 1)
+        assert_close(ours, theirs.get_buffer(name).numpy(), name, float32_error=1e-4)
+
+    resnet.main(["--model", str(folder)])
+    assert "class 652" in capsys.readouterr().out  # A military uniform.
+    own = {collection: found["layer1.0"] for collection, found in variables.items()}
+    assert_kernels_match_xla(
+        resnet.Block(64, 1), own, "interpret", normal("x", (2, 4, 4, 64)), train=True
+    )
+
+
+@pytest.mark.gpu
+def test_the_llama_architecture_on_a_gpu():
+    model = llama.Llama(llama.Config(512, 576, 1536, 3, 9, 3, 1e-5, rope_theta=1e5))
+    tokens = np.arange(4 * 127).reshape(4, 127)
+    assert_kernels_match_xla(
+        model, jax.jit(model.init)(jax.random.key(0), tokens), "pallas", tokens
+    )
+
+
+@pytest.mark.gpu
+def test_the_resnet_architecture_on_a_gpu():
+    model, images = resnet.ResNet18(), normal("images", (8, 64, 64, 3))
+    variables = jax.jit(model.init)(jax.random.key(0), images)
+    assert_kernels_match_xla(model, variables, "pallas", images, train=True, error=2e-3)
+
+
+def test_bad_checkpoints(tmp_path, monkeypatch):
+    hub, safetensors = map(pytest.importorskip, ("huggingface_hub", "safetensors.numpy"))
+
+    def refuse(*_, **__):
+        raise ConnectionError
+
+    def message(name):
+        with pytest.raises(SystemExit) as caught:
+            resnet.main(["--model", str(name)])
+        return str(caught.value)
+
+    monkeypatch.setattr(hub, "snapshot_download", refuse)
+    assert "could not be downloaded (ConnectionError). Check" in message(tmp_path / "none")
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet18"}))
+    assert "lacks model.safetensors" in message(tmp_path)
+    (tmp_path / "model.safetensors").write_text("not tensors")
+    assert "damaged" in message(tmp_path)
+    safetensors.save_file(
+        {"bn1.running_mean": np.ones(3, np.float32)}, tmp_path / "model.safetensors"
+    )
+    assert "shape (64,) in Flax's order, but the checkpoint has (3,)" in message(tmp_path)

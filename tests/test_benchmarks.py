@@ -1,0 +1,76 @@
+"""The benchmarks compare like with like. Their times are not tested."""
+
+import json
+
+import jax
+import pytest
+
+from benchmarks import measure, report, steps
+from benchmarks.cases import OPS, SUITES, Case
+from benchmarks.contenders import with_pallasnorm
+
+
+def small(op):
+    listed = next(
+        case for texts in SUITES.values() for case in map(Case.parse, texts) if case.op == op
+    )
+    return Case(op, (*(min(size, 6) for size in listed.shape[:-1]), 16), "f32")
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_the_plain_contenders_compute_our_op(op):
+    failures = measure.prepare(small(op), ["xla", "torch"])
+    assert failures in ({}, {"torch": "not installed: torch"})
+
+
+def test_a_wrong_contender_is_named_and_not_timed(monkeypatch):
+    monkeypatch.setattr("benchmarks.contenders.with_xla.build", lambda case: lambda _, x, weight: x)
+    assert measure.prepare(small("rms"), ["xla"])["xla"].startswith("failed: ArithmeticError")
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_the_forward_bytes_are_the_inputs_and_the_results(op):
+    case = small(op)
+    results = jax.eval_shape(with_pallasnorm.build(case, "xla"), case.constants(), *case.operands)
+    arrays = [x for x in jax.tree.leaves((case.operands, results)) if x.shape == case.shape]
+    if op.endswith("8"):
+        case, arrays = Case(op, case.shape, "bf16"), [arrays[0].update(dtype="bfloat16"), arrays[1]]
+    assert case.bytes["forward"] == sum(x.size * x.dtype.itemsize for x in arrays)
+
+
+def test_the_report(tmp_path):
+    def times(forward):
+        return {"forward": forward, "backward": 2 * forward, "both": 3 * forward}
+
+    case = Case.parse("rms:1000x1000:f16")
+    row = report.entry(
+        case, "row_grid", {"pallasnorm": times(2), "xla": times(3)}, {"liger": "why"}, 4
+    )
+    run = {"device": "card", "roof_tb_per_s": 4, "versions": {}, "command": "", "cases": [row]}
+    table = report.write(run, tmp_path)
+    assert "| 2.0 / 6.0 | 3.0 / 9.0 | 2.00 / 1.50 / 1.67 | 50 / 38 / 42 | 1.50 / 1.50 |" in table
+    assert f"- liger, {case}: why" in table
+    assert json.loads((tmp_path / "kernels.json").read_text()) == run
+    assert len(list(tmp_path.glob("*.png"))) == 2
+
+
+@pytest.mark.parametrize("name", ["decoder", "dit", "resnet"])
+def test_the_variants_of_a_model_agree(name):
+    step = steps.STEPS[name]
+    shape = (2, *(min(size, 16) for size in step.shape[1:-1]), step.shape[-1])
+    x = jax.random.normal(jax.random.key(0), shape, "bfloat16")
+    xla, ours = (step.model(variant) for variant in steps.VARIANTS[:2])
+    if name != "resnet":
+        xla, ours = xla.clone(layers=1), ours.clone(layers=1)
+    else:
+        x = jax.numpy.tile(x, (8, 1, 1, 1)) + jax.random.normal(
+            jax.random.key(1), (16, *shape[1:]), "bfloat16"
+        )
+    variables = jax.jit(xla.init)(jax.random.key(1), x)
+    expected, y = (
+        jax.jit(lambda v, m=m: m.apply(v, x, mutable=True)[0])(variables).astype("float32")
+        for m in (xla, ours)
+    )
+    assert jax.numpy.linalg.norm((y - expected).ravel()) < 0.1 * jax.numpy.linalg.norm(
+        expected.ravel()
+    )
