@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import tokamax
-from absl import flags
+from absl import flags, logging
 
 from benchmarks.cases import EPSILON, Case
 
 flags.FLAGS.mark_as_parsed()  # Or Tokamax would parse our command line.
+logging.set_verbosity(logging.ERROR)  # It warns of each shape that it has not tuned.
 
 
 def build(case: Case) -> Callable[..., Any] | None:

@@ -1,6 +1,7 @@
 """The plain Triton norm that a JAX user might write, through `jax-triton`: a row to a program."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,10 @@ import triton
 import triton.language as tl
 
 from benchmarks.cases import EPSILON, Case
+
+# Importing jax-triton blanks this, which breaks Triton for the PyTorch contenders.
+if not os.environ.get("TRITON_CACHE_DIR"):
+    os.environ.pop("TRITON_CACHE_DIR", None)
 
 
 @triton.jit

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -11,8 +11,9 @@ import numpy as np
 
 from pallasnorm.transforms._call import Call
 
-# The interpreter's simulated memory is global to the process.
-_INTERPRETER_LOCK = threading.Lock()
+# One thread does all interpreting: the simulated memory is global to the process, and a callback
+# may run on the caller's own thread, in the middle of a trace.
+_INTERPRETER = ThreadPoolExecutor(1, "pallasnorm-interpreter")
 
 
 def run(
@@ -56,6 +57,8 @@ def _launch(call: Call, *inputs: jax.Array) -> list[jax.Array]:
 
 
 def _interpret(call: Call, *inputs: jax.Array) -> list[np.ndarray]:
-    arrays = [np.asarray(x) for x in inputs]
-    with _INTERPRETER_LOCK, _default_numerics(), jax.default_device("cpu"), jax.set_mesh(None):
-        return [np.asarray(result) for result in _launch(call, *arrays)]
+    def on_the_cpu(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        with _default_numerics(), jax.default_device("cpu"):
+            return [np.asarray(result) for result in _launch(call, *arrays)]
+
+    return _INTERPRETER.submit(on_the_cpu, [np.asarray(x) for x in inputs]).result()

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import pallasnorm
 from tests.support import h100, oracle
 from tests.support.checks import assert_close, assert_trees_close, kernel_calls, normal
-from tests.transforms.ops import OPS, W, X, grad_of
+from tests.transforms.ops import OPS, W, X, grad_of, loss_of
 
 AXES = ("batch", "sequence", "heads")
 KINDS = {"auto": AxisType.Auto, "explicit": AxisType.Explicit}
@@ -73,11 +73,13 @@ def test_no_activation_crosses_devices(op, kind):
     mesh, (x_spec, _) = mesh_of(kind, h100.devices()), case(op)
     x = jax.ShapeDtypeStruct((2, 4, 64, 8), X.dtype, sharding=NamedSharding(mesh, x_spec))
     w = jax.ShapeDtypeStruct(W.shape, W.dtype, sharding=NamedSharding(mesh, P()))
-    compiled = jax.jit(grad_of(OPS[op]("pallas"))).lower(x, w).compile()
+    argnums = (0, 1) if OPS[op].fused else 0  # A table's gradient is XLA's own work.
+    step = jax.value_and_grad(loss_of(OPS[op]("pallas")), argnums)
+    compiled = jax.jit(step).lower(x, w).compile()
     assert kernel_calls(compiled) >= 2
     found = collectives(compiled)
     assert {name for name, _ in found} == {"all-reduce"}
-    assert max(size for _, size in found) <= 4 * 8  # A table's gradient; a device's x has 512.
+    assert max(size for _, size in found) <= 16  # Sums for a channel. A device's x has 512.
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ XS, WS = normal("xs", (3, *X.shape)), normal("ws", (3, *W.shape))
 
 
 def scanned(f):
-    return lambda x, ws: lax.scan(lambda x, w: (f(x, w), None), x, ws)[0]
+    return lambda x, ws: lax.scan(lambda x, w: (jnp.tanh(f(x, w)), None), x, ws)[0]
 
 
 def penalty(f):

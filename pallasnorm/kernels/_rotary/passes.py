@@ -44,6 +44,11 @@ def backward(options: RotaryOptions, inputs: Arrays, results: Shapes, target: Ta
         return {name: jnp.zeros_like(result) for name, result in results.items()}
     tiling = tilings.choose(options, inputs, results, target)
     head_size, row_axis = inputs["d_y"].shape[-1], tiling.row_axis
+    full = jax.ShapeDtypeStruct((*tiling.sizes.values(), head_size), jnp.float32)
+    if "x" in results and results["x"].shape != full.shape:
+        # Under `vmap` over the tables or the weight, one x has served many results.
+        each = backward(options, inputs, results | {"x": full}, target)
+        return each | _partial_sums.finish(each, {"x": results["x"]}, target)
 
     def body(first: Cursor, outputs_gmem: dict[str, Ref], sums_smem: list[Ref]) -> None:
         def visit(at: Cursor, held: _Held, heads: dict[str, Parts], sums: Parts) -> Parts:

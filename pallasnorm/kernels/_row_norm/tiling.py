@@ -103,6 +103,9 @@ def for_forward(options: RowNormOptions, operands: Arrays, target: Target) -> Ti
     # each. A loop that fetches ahead gains 15%. Everywhere else, a block a tile is 5% faster.
     loops = options.centred and width > 8192 and x.itemsize == 2 and width % 2 == 0
 
+    # With little arithmetic, more lanes cost a large input nothing and finish a small one sooner.
+    most = 16 if width <= 2048 and not options.centred and options.bounds is None else 32
+
     def cost(team: Tiling) -> tuple[float, ...]:
         tile = team.tile
         instructions = tile.lanes * (60 + 10 * tile.elements + 8 * tile.vectors)
@@ -113,7 +116,7 @@ def for_forward(options: RowNormOptions, operands: Arrays, target: Target) -> Ti
             return max(tile.elements // 2, 32), instructions
         # Up to 32 elements and two warpgroups, blocks share an SM and hide each other's waits.
         crowding = 1.3 if team.warpgroups > 2 else 1
-        return max(tile.elements, 32), instructions * crowding * (1.2 if team.cluster > 1 else 1)
+        return max(tile.elements, most), instructions * crowding * (1.2 if team.cluster > 1 else 1)
 
     team = min(teams, key=cost)
     axis = min(
