@@ -55,8 +55,8 @@ def main() -> None:
             sys.exit(
                 'The benchmark needs an NVIDIA GPU, and JAX finds none. Install "pallasnorm[cuda13]".'
             )
-        run = workers[0].submit(measure.describe).result()
         prepared = _prepare(list(suites), options.contenders, workers)
+        run = workers[0].submit(measure.describe).result()
         run |= {
             "command": shlex.join(["python", "-m", "benchmarks", *sys.argv[1:]]),
             "versions": _versions(),
@@ -64,9 +64,9 @@ def main() -> None:
         }
         for case in tqdm(suites, "timing"):  # One at a time, once nothing else uses the card.
             worker, failures = prepared[case]
-            times = worker.submit(measure.time, case).result()
+            times, untimed = worker.submit(measure.time, case).result()
             run["cases"].append(
-                report.entry(case, suites[case], times, failures, run["roof_tb_per_s"])
+                report.entry(case, suites[case], times, failures | untimed, run["roof_tb_per_s"])
             )
     print(report.write(run, options.out))
     if any(report.OURS in row["failures"] for row in run["cases"]):
@@ -88,6 +88,7 @@ def _prepare(
         finally:
             idle.put(worker)
 
+    cases = sorted(cases, key=lambda case: -case.shape[-1])  # The slowest to compile come first.
     with ThreadPoolExecutor(len(workers)) as threads:
         done = tqdm(threads.map(prepare, cases), "compiling and checking", total=len(cases))
         return dict(zip(cases, done, strict=True))

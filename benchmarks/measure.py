@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -137,25 +138,41 @@ def prepare(case: Case, names: list[str]) -> dict[str, str]:
                 if not (error := float(_relative_error(results, wanted))) < _TOLERANCE:
                     raise ArithmeticError(f"{which} is off by {error:.2g}")
             _prepared[case][name] = contender
-        except ModuleNotFoundError as error:
-            failures[name] = f"not installed: {error.name}"
         except Exception as error:  # A peer may fail in any way, and the others still count.
-            failures[name] = f"failed: {type(error).__name__}: {error}".splitlines()[0][:200]
+            failures[name] = _failure(error)
+    _release_torch_memory()
     return failures
 
 
-def time(case: Case) -> dict[str, dict[str, float]]:
-    """Microseconds for each contender that `prepare` kept. The GPU must be otherwise idle."""
+def time(case: Case) -> tuple[dict[str, dict[str, float]], dict[str, str]]:
+    """Microseconds for each contender that `prepare` kept, and failures. Needs an idle GPU."""
     size = sum(x.size * x.dtype.itemsize for x in case.operands)
     sets = _input_sets(case, min(math.ceil(2 * timing.L2_BYTES / size), _MAX_INPUT_SETS))
-    times = {}
+    times, failures = {}, {}
     for name, contender in _prepared.pop(case).items():
-        inputs = list(map(contender.convert, sets))
-        found = {p: timing.median_microseconds(contender.passes[p], inputs) for p in _passes(case)}
-        times[name] = found | (
-            {"backward": found["both"] - found["forward"]} if "both" in found else {}
-        )
-    return times
+        try:
+            inputs = list(map(contender.convert, sets))
+            own = {
+                p: timing.median_microseconds(contender.passes[p], inputs) for p in _passes(case)
+            }
+            times[name] = own | (
+                {"backward": own["both"] - own["forward"]} if "both" in own else {}
+            )
+        except Exception as error:
+            failures[name] = _failure(error)
+    _release_torch_memory()
+    return times, failures
+
+
+def _failure(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return f"not installed: {error.name}"
+    return f"failed: {type(error).__name__}: {error}".splitlines()[0][:200]
+
+
+def _release_torch_memory() -> None:
+    if "torch" in sys.modules:
+        sys.modules["torch"].cuda.empty_cache()
 
 
 def describe() -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import pallasnorm
 from pallasnorm import flax_layers
@@ -36,13 +37,8 @@ class Decoder(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        with jax.ensure_compile_time_eval():
-            tables = [
-                t[:, :64]
-                for t in pallasnorm.rope_tables(
-                    jnp.arange(x.shape[1]), pallasnorm.rope_inv_freq(128)[0]
-                )
-            ]
+        angles = np.outer(np.arange(x.shape[1]), 1e4 ** (-np.arange(64) / 64)).astype(np.float32)
+        tables = np.cos(angles), np.sin(angles)
         h = None
         for i in range(self.layers):
             y, h = self._norm(f"attention_norm_{i}", x, h)
@@ -60,7 +56,7 @@ class Decoder(nn.Module):
             return h, h
         return (nn if self.variant == "xla" else flax_layers).RMSNorm(dtype=DTYPE, name=name)(h), h
 
-    def _turn(self, name: str, x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    def _turn(self, name: str, x: jax.Array, cos: np.ndarray, sin: np.ndarray) -> jax.Array:
         if self.variant == "without":
             return x
         weight = self.param(name, nn.initializers.ones, (128,))

@@ -5,7 +5,6 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -83,11 +82,6 @@ def main() -> None:
     if jax.default_backend() != "gpu":
         parser.error("the benchmark needs an NVIDIA GPU, and JAX finds none")
 
-    jobs = [(name, variant) for name in options.steps or STEPS for variant in VARIANTS]
-    with ThreadPoolExecutor(len(jobs)) as threads:
-        started = {
-            (n, v): threads.submit(lower(STEPS[n], v).compile) for n, v in tqdm(jobs, "compiling")
-        }
     lines = [
         "# Step times",
         "",
@@ -96,8 +90,8 @@ def main() -> None:
         "| step | XLA, ms | pallasnorm, ms | without the ops, ms | speed-up | temporary MiB: XLA | pallasnorm |",
         "| --- | --- | --- | --- | --- | --- | --- |",
     ]
-    for name in tqdm(options.steps or STEPS, "timing"):
-        compiled = {variant: started[name, variant].result() for variant in VARIANTS}
+    for name in tqdm(options.steps or STEPS):
+        compiled = {variant: lower(STEPS[name], variant).compile() for variant in VARIANTS}
         ms = measure(compiled)
         cells = [name, *(f"{t:.3f}" for t in ms.values()), f"{ms['xla'] / ms['pallasnorm']:.3f}"]
         cells += [str(compiled[v].memory_analysis().temp_size_in_bytes >> 20) for v in VARIANTS[:2]]

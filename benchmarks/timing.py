@@ -16,7 +16,7 @@ def median_microseconds(call: Callable[[Any], Any], inputs: Sequence[Any]) -> fl
     """`call` returns once the GPU is done. It gets each of `inputs` in turn."""
     # The public wrapper would put `call` under `jax.jit`. The tracer itself sees PyTorch too.
     cupti = profiler.mosaic_gpu_lib._mosaic_gpu_ext
-    for arguments in inputs:
+    for arguments in inputs:  # This warms up, and leaves in L2 only those that come last.
         call(arguments)
     cupti._cupti_init()
     try:

@@ -74,7 +74,7 @@ def _as_stacks(partial: jax.Array, shape: tuple[int, ...]) -> jax.Array | None:
     rows = math.prod(partial.shape[kept:-1])
     if (*partial.shape[:kept], partial.shape[-1]) != (*shape[:kept], shape[-1]):
         return None
-    if rows > _MAX_ROWS or shape[-1] % _MIN_LANES:
+    if not 1 < rows <= _MAX_ROWS or shape[-1] % _MIN_LANES:
         return None
     return partial.reshape(-1, rows, shape[-1])
 

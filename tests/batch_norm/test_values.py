@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import pallasnorm
-from pallasnorm.kernels._batch_norm import sweep
+from pallasnorm.kernels._batch_norm import sweep, tiling
 from tests.support import oracle
 from tests.support.checks import (
     BF16,
@@ -113,6 +113,17 @@ def test_mixtures(data, implementation):
     check_shape(shape, implementation, **data.draw(st.fixed_dictionaries(options)))
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((40, 3), -1), ((32, 2, 3), 1)])
+def test_short_vectors_run_as_columns(shape, axis, monkeypatch):
+    seen, begin = set(), sweep.Sweep.begin
+    monkeypatch.setattr(
+        sweep.Sweep, "begin", lambda s, **k: seen.add(s.geometry.copies) or begin(s, **k)
+    )
+    monkeypatch.setattr(tiling, "_LARGE_BYTES", 0)
+    check_shape(shape, "interpret", axis=axis, activation="relu")
+    assert max(seen) > 1
+
+
 def strategy(geometry, tiling):
     kind = "planes" if geometry.planar else "strips"
     if tiling.splits > 1:
@@ -161,6 +172,8 @@ def test_strategies_have_no_races(wanted, shape, axis, card, interpret_as, monke
     [
         ((16, 2, 256, 256), 1),
         ((32, 2048, 7, 7), 1),
+        ((96, 2048, 7, 7), 1),
+        ((64, 224, 224, 3), -1),
         ((512, 128, 2, 2), 1),
         ((100, 16, 64, 64), 1),
         ((32, 200, 28, 28), 1),

@@ -34,7 +34,8 @@ def nested(f):
 ROWS = {
     "grad": (grad_of, (X, W), 2),
     "checkpoint": (lambda f: grad_of(lambda x, w: jax.checkpoint(f)(x, w)), (X, W), (2, 3)),
-    "scan": (lambda f: grad_of(scanned(f)), (X, WS), 2),
+    # XLA may peel the first iteration off each loop.
+    "scan": (lambda f: grad_of(scanned(f)), (X, WS), (2, 3, 4)),
     "cond": (
         lambda f: grad_of(lambda x, w: lax.cond(w[0] < 9, f, lambda x, w: x, x, w)),
         (X, W),
@@ -46,7 +47,8 @@ ROWS = {
     "vmap over both": (lambda f: jax.vmap(f, (4, 1)), (np.moveaxis(XS, 0, 4), WS.T), 1),
     "nested vmap": (nested, (XS[:2], WS), 1),
     "grad of vmap": (lambda f: grad_of(jax.vmap(f, (0, None))), (XS, W), 2),
-    "grad of vmap over w": (lambda f: grad_of(jax.vmap(f, (None, 0))), (X, WS), 2),
+    # A row norm takes a second backward pass where dx and dw are sums over different axes.
+    "grad of vmap over w": (lambda f: grad_of(jax.vmap(f, (None, 0))), (X, WS), (2, 3)),
     "vmap of grad": (lambda f: jax.vmap(grad_of(f), (0, None)), (XS, W), 2),
 }
 

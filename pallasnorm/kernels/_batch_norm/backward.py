@@ -9,6 +9,7 @@ In inference the means drop out, and one pass does it all.
 """
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +19,9 @@ from pallasnorm._types import Arrays, BatchNormOptions, Shapes
 from pallasnorm.kernels import _partial_sums
 from pallasnorm.kernels._batch_norm import tiling as tilings
 from pallasnorm.kernels._batch_norm.forward import pre_activation
-from pallasnorm.kernels._batch_norm.sweep import Piece, Sweep, launch
-from pallasnorm.kernels._batch_norm.tiling import Geometry, Tiling
+from pallasnorm.kernels._batch_norm.geometry import Geometry
+from pallasnorm.kernels._batch_norm.launch import Launcher
+from pallasnorm.kernels._batch_norm.sweep import Piece, Sweep
 from pallasnorm.kernels._simt import Ref
 from pallasnorm.kernels._target import Target
 
@@ -54,35 +56,30 @@ def backward(options: BatchNormOptions, inputs: Arrays, results: Shapes, target:
 def _gradients(
     options: BatchNormOptions, geometry: Geometry, operands: Arrays, outputs: Shapes, target: Target
 ) -> Arrays:
-    def run(options: BatchNormOptions, operands: Arrays, outputs: Shapes, tiling: Tiling) -> Arrays:
-        def body(sweep: Sweep, outputs_gmem: dict[str, Ref]) -> None:
-            _body(options, sweep, outputs_gmem)
-
-        return launch(body, geometry, operands, outputs, tiling, target, "batch_norm_backward")
-
+    launch = Launcher(functools.partial(_body, options), "batch_norm_backward", target)
     two_passes = options.training and "x" in outputs and "mean_g" not in operands
     sums = [name for name in _SUMS if two_passes or name in outputs]
     if sums and (fused := tilings.fused(geometry, operands, outputs, target)):
-        return run(options, operands, outputs, fused)
+        return launch(geometry, operands, outputs, fused)
 
     first = {n: x for n, x in outputs.items() if n not in sums and not (two_passes and n == "x")}
-    tiling = tilings.split(geometry, operands, first, target)
-    partial = geometry.output("bias", jnp.float32, tiling.splits)
-    computed = run(options, operands, first | dict.fromkeys(sums, partial), tiling)
-    totals = dict.fromkeys(sums, geometry.output("bias", jnp.float32))
-    computed |= _partial_sums.finish(computed, totals, target)
+    computed, of_parts = launch.one_pass(geometry, operands, first, sums)
+    total = geometry.output("bias", jnp.float32)
+    if of_parts.planar:
+        computed |= {name: computed[name].sum((-3, -1)).reshape(total.shape) for name in sums}
+    else:
+        computed |= _partial_sums.finish(computed, dict.fromkeys(sums, total), target)
     if not two_passes:
         return computed
 
-    if options.activation == "relu" and outputs.get("residual") == geometry.output(
-        "residual", operands["d_y"].dtype
-    ):
+    holds_g = "residual" in outputs and outputs["residual"].dtype == operands["d_y"].dtype
+    if options.activation == "relu" and holds_g:
         # The residual's gradient is exactly g, and reading it spares reading y as well.
-        options = dataclasses.replace(options, activation=None)
+        plain = dataclasses.replace(options, activation=None)
+        launch = dataclasses.replace(launch, body=functools.partial(_body, plain))
         operands = {n: x for n, x in operands.items() if n != "y"} | {"d_y": computed["residual"]}
-    d_x = {"x": outputs["x"]}
     operands = operands | {f"sum_{name}": computed[name] for name in sums}
-    return computed | run(options, operands, d_x, tilings.split(geometry, operands, d_x, target))
+    return computed | launch.one_pass(geometry, operands, {"x": outputs["x"]})[0]
 
 
 def _body(options: BatchNormOptions, sweep: Sweep, outputs_gmem: dict[str, Ref]) -> None:

@@ -1,6 +1,5 @@
 """The forward kernel: a pass that measures each channel, a pass that normalises it, or both."""
 
-import dataclasses
 import functools
 
 import jax
@@ -9,8 +8,9 @@ from jax import lax
 
 from pallasnorm._types import Arrays, BatchNormOptions, Shapes
 from pallasnorm.kernels._batch_norm import tiling as tilings
-from pallasnorm.kernels._batch_norm.sweep import Pass, Piece, Sweep, launch
-from pallasnorm.kernels._batch_norm.tiling import Geometry, Tiling
+from pallasnorm.kernels._batch_norm.geometry import Geometry
+from pallasnorm.kernels._batch_norm.launch import Launcher
+from pallasnorm.kernels._batch_norm.sweep import Pass, Piece, Sweep
 from pallasnorm.kernels._simt import Ref, lane_index
 from pallasnorm.kernels._target import Target
 
@@ -26,44 +26,33 @@ def forward(options: BatchNormOptions, inputs: Arrays, results: Shapes, target: 
     operands = geometry.flatten(inputs)
     outputs = {name: geometry.output(name, result.dtype) for name, result in results.items()}
 
-    def run(geometry: Geometry, operands: Arrays, outputs: Shapes, tiling: Tiling) -> Arrays:
-        body = functools.partial(_body, options)
-        return launch(body, geometry, operands, outputs, tiling, target, "batch_norm_forward")
-
-    def measure(x: Arrays) -> Arrays:
-        """Each team measures a part of each channel, and a small launch joins the parts."""
-        tiling = tilings.split(geometry, x, {}, target)
-        stats = dict.fromkeys(("mean", "var"), geometry.output("mean", jnp.float32))
-        if tiling.splits == 1:
-            return run(geometry, x, stats, tiling)
-        part = geometry.output("mean", jnp.float32, tiling.splits)
-        parts = run(geometry, x, dict.fromkeys(("count", *stats), part), tiling)
-        parts = {f"part_{name}": value for name, value in parts.items()}
-        small = dataclasses.replace(geometry, height=tiling.splits, plane=1)
-        return run(small, parts, stats, tilings.joining(small))
-
-    if (
-        options.training
-        and "y" in outputs
-        and (fused := tilings.fused(geometry, operands, outputs, target))
-    ):
-        computed = run(geometry, operands, outputs, fused)
+    launch = Launcher(functools.partial(_body, options), "batch_norm_forward", target)
+    y = {name: output for name, output in outputs.items() if name == "y"}
+    if options.training and y and (fused := tilings.fused(geometry, operands, outputs, target)):
+        computed = launch(geometry, operands, outputs, fused)
     else:
-        computed = measure({"x": operands["x"]}) if options.training else {}
-        if "y" in outputs:
-            y = {"y": outputs["y"]}
-            computed |= run(
-                geometry, operands | computed, y, tilings.split(geometry, operands, y, target)
-            )
+        computed = _statistics(launch, geometry, operands["x"]) if options.training else {}
+        if y:
+            computed |= launch.one_pass(geometry, operands | computed, y)[0]
     return {name: computed[name].reshape(result.shape) for name, result in results.items()}
+
+
+def _statistics(launch: Launcher, geometry: Geometry, x: jax.Array) -> Arrays:
+    """Each team measures a part of a channel, and a small launch joins the parts."""
+    parts, of_parts = launch.one_pass(geometry, {"x": x}, {}, ["count", "mean", "var"])
+    if of_parts.count == 1:
+        return {"mean": parts["mean"], "var": parts["var"]}
+    parts = {f"part_{name}": value for name, value in parts.items()}
+    stats = dict.fromkeys(("mean", "var"), geometry.output("mean", jnp.float32))
+    return launch(of_parts, parts, stats, tilings.joining(of_parts))
 
 
 def pre_activation(options: BatchNormOptions, channel: Arrays, values: Arrays) -> jax.Array:
     """`weight * x̂ + bias + residual`, from tiles."""
     factor = lax.rsqrt(channel["var"] + options.epsilon)
-    z = (values["x"] - channel["mean"]) * (
-        factor * channel["weight"] if "weight" in channel else factor
-    )
+    if "weight" in channel:
+        factor *= channel["weight"]
+    z = (values["x"] - channel["mean"]) * factor
     if "bias" in channel:
         z += channel["bias"]
     return z + values["residual"] if "residual" in values else z

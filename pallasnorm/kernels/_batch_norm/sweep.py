@@ -1,18 +1,16 @@
 """A team's passes over its channels, whether they come first or last in memory."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax.experimental import pallas as pl
 
-from pallasnorm._types import Arrays, Shapes
-from pallasnorm.kernels import _axes, _simt
-from pallasnorm.kernels._batch_norm.tiling import STREAMED, Geometry, Tiling
+from pallasnorm._types import Arrays
+from pallasnorm.kernels import _axes
+from pallasnorm.kernels._batch_norm.geometry import STREAMED, Geometry
+from pallasnorm.kernels._batch_norm.tiling import Tiling
 from pallasnorm.kernels._simt import Index, Machine, Place, Ref, Stream, Tile
-from pallasnorm.kernels._target import Target
 
 _SCALAR = Tile(1, 1, 1)
 
@@ -173,41 +171,3 @@ class Pass:
                 visit(piece)
 
         self.fold(on_step, None)
-
-
-def launch(
-    body: Callable[[Sweep, dict[str, Ref]], None],
-    geometry: Geometry,
-    operands: Arrays,
-    outputs: Shapes,
-    tiling: Tiling,
-    target: Target,
-    name: str,
-) -> Arrays:
-    """Runs `body(sweep, output_refs)` on each team."""
-    tile = tiling.tile
-    # Neighbouring blocks take neighbouring slabs, which are neighbours in memory.
-    blocks = (*geometry.batch, tiling.splits, geometry.slabs(tile))
-    grid = _simt.Grid(
-        blocks=math.prod(blocks),
-        team_warpgroups=tiling.warpgroups,
-        cluster=tiling.cluster,
-        summed_columns=2 * (1 if geometry.planar else tile.columns),
-    )
-    streamed = {
-        (name, i): (tile, x.dtype)
-        for name, x in operands.items()
-        for i in range(math.prod(tiling.patch))
-        if name in STREAMED
-    }
-
-    def kernel(machine: Machine, operands_gmem: Any, outputs_gmem: Any, buffers_smem: Any) -> None:
-        *batch, split, slab = _axes.unravel(machine.block, blocks)
-        sweep = Sweep(machine, geometry, tiling, operands_gmem, buffers_smem, batch, split, slab)
-        body(sweep, outputs_gmem)
-
-    buffers = _simt.stream_buffers(streamed, tiling.stages, grid)
-    computed: Arrays = _simt.launch(
-        kernel, operands, outputs, grid=grid, target=target, name=name, scratch=buffers
-    )
-    return computed

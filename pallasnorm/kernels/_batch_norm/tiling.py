@@ -5,10 +5,10 @@ import math
 from typing import Any
 
 import jax
-from jax.typing import DTypeLike
 
 from pallasnorm._types import Arrays, BatchNormOptions, Shapes
-from pallasnorm.kernels._axes import cdiv, full_shape
+from pallasnorm.kernels._axes import cdiv
+from pallasnorm.kernels._batch_norm.geometry import STREAMED, Geometry
 from pallasnorm.kernels._simt import LANES, WARP, Tile
 from pallasnorm.kernels._target import Target
 
@@ -18,65 +18,10 @@ MAX_VALUES_PER_CHANNEL = 2**31 - 2**24
 _BYTES_IN_FLIGHT = 32 * 1024
 # A block gets this much in one round trip, so a cluster would only add its own latency.
 _SMALL_BYTES = 16 * 1024
+# From here on, a few more small launches are lost in a pass's time.
+_LARGE_BYTES = 16 << 20
 # Shared memory for the sums, and for what the driver keeps.
 _RESERVED_BYTES = 28 * 1024
-
-STREAMED = ("x", "y", "d_y", "residual", "part_count", "part_mean", "part_var")
-"""The arrays of x's shape, and the moments of parts of x. All others have one value a channel."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Geometry:
-    """x as `(*batch, height, channels, plane)`, without the last axis if its size is 1."""
-
-    batch: tuple[int, ...]
-    height: int
-    channels: int
-    plane: int
-
-    @classmethod
-    def of(cls, options: BatchNormOptions, inputs: Arrays) -> "Geometry":
-        shape = full_shape(inputs)
-        own, axis = shape[-options.rank :], options.axis
-        return cls(
-            shape[: -options.rank], math.prod(own[:axis]), own[axis], math.prod(own[axis + 1 :])
-        )
-
-    @property
-    def planar(self) -> bool:
-        """Whether a tile lies in one channel's planes, and not across several channels."""
-        return self.plane > 1
-
-    @property
-    def width(self) -> int:
-        """Columns of the matrix that tiles lie in."""
-        return self.plane if self.planar else self.channels
-
-    @property
-    def count(self) -> int:
-        """Values in a channel."""
-        return self.height * self.plane
-
-    def slabs(self, tile: Tile) -> int:
-        return self.channels if self.planar else cdiv(self.channels, tile.columns)
-
-    def patches(self, tile: Tile, patch: tuple[int, int] = (1, 1)) -> tuple[int, int]:
-        """How many patches of tiles cover a slab, down and across."""
-        return cdiv(self.height, tile.rows * patch[0]), cdiv(self.plane, tile.columns * patch[1])
-
-    def flatten(self, inputs: Arrays) -> Arrays:
-        rank = len(self.batch)
-        return {
-            name: x.reshape(*x.shape[:rank], *self._shape(name, 1)) for name, x in inputs.items()
-        }
-
-    def output(self, name: str, dtype: DTypeLike, splits: int = 1) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((*self.batch, *self._shape(name, splits)), dtype)
-
-    def _shape(self, name: str, splits: int) -> tuple[int, ...]:
-        if name not in STREAMED:
-            return splits, self.channels
-        return (self.height, self.channels, self.plane)[: 3 if self.planar else 2]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -119,6 +64,8 @@ def obstacle(options: BatchNormOptions, x: jax.Array) -> str | None:
 
 def fused(geometry: Geometry, operands: Arrays, outputs: Shapes, target: Target) -> Tiling | None:
     """A tiling in which one team has all of a slab, if that beats a launch for each pass."""
+    if rows_side_by_side(geometry, operands, outputs):
+        return None
     rule = _fused_planes if geometry.planar else _fused_strips
     sizes = (1, 2, 3, 4, 8) if target.hopper and target.warpgroups else (1,)
     return rule(
@@ -168,6 +115,23 @@ def _fused_strips(
     return _tiling(geometry, tile, value_bytes, target, cluster=cluster, capacity=capacity)
 
 
+def rows_side_by_side(geometry: Geometry, operands: Arrays, outputs: Shapes) -> int | None:
+    """The argument of `Geometry.as_columns` that gives whole vectors, if that is worth it.
+
+    Three channels last, or planes of 7 × 7, would move two bytes at a time, at half the speed. As
+    columns they cost a few small launches more, and a partial sum for each column.
+    """
+    full = _vector(dataclasses.replace(geometry, channels=16, plane=1), operands, outputs)
+    size = geometry.count * geometry.channels * 16 // full
+    if size < _LARGE_BYTES or geometry.plane > 256 or geometry.height < 32:
+        return None
+    rows = math.gcd(geometry.height, full // math.gcd(full, geometry.channels * geometry.plane))
+    gains = _vector(geometry.as_columns(rows), operands, outputs) > _vector(
+        geometry, operands, outputs
+    )
+    return rows if gains else None
+
+
 def split(geometry: Geometry, operands: Arrays, outputs: Shapes, target: Target) -> Tiling:
     """A tiling for one pass, with each slab shared among enough blocks to fill the card."""
     vector = _vector(geometry, operands, outputs)
@@ -186,9 +150,9 @@ def split(geometry: Geometry, operands: Arrays, outputs: Shapes, target: Target)
 
 def joining(geometry: Geometry) -> Tiling:
     """For the small launch that joins the moments of parts: many blocks, and few steps."""
-    tile = Tile(min(_power_of_two(geometry.channels), 4), 1, 1)
+    tile = Tile(min(_power_of_two(geometry.width), LANES if geometry.planar else 4), 1, 1)
     down = min(geometry.patches(tile)[0], 8)
-    steps = geometry.patches(tile, (down, 1))[0]
+    steps = math.prod(geometry.patches(tile, (down, 1)))
     return Tiling(tile=tile, patch=(down, 1), warpgroups=1, steps=steps, stages=2, ahead=1)
 
 
