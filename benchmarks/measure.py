@@ -15,9 +15,11 @@ from benchmarks import timing
 from benchmarks.cases import Case
 from benchmarks.contenders import FRAMEWORKS, MODULES, with_pallasnorm
 
-_MAX_INPUT_SETS = 128
 # Of the whole array. Peers round between their steps, and a ReLU that flips changes a gradient.
 _TOLERANCE = 0.05
+
+# For what is not timed.
+_untuned_jit = functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Contender:
     to_jax: Callable[[Any], Any] = lambda results: results
 
 
-def _in_jax(function: Callable[..., Any]) -> Contender:
+def _in_jax(function: Callable[..., Any], jit: Any = jax.jit) -> Contender:
     def forward(inputs: Any) -> Any:
         return function(inputs[0], *inputs[1])
 
@@ -43,9 +45,7 @@ def _in_jax(function: Callable[..., Any]) -> Contender:
     def blocking(jitted: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return lambda inputs: jax.block_until_ready(jitted(inputs))
 
-    return Contender(
-        lambda x: x, {"forward": blocking(jax.jit(forward)), "both": blocking(jax.jit(both))}
-    )
+    return Contender(lambda x: x, {"forward": blocking(jit(forward)), "both": blocking(jit(both))})
 
 
 def _in_torch(function: Callable[..., Any], adapt: Callable[[list[Any]], list[Any]]) -> Contender:
@@ -81,7 +81,7 @@ def _in_torch(function: Callable[..., Any], adapt: Callable[[list[Any]], list[An
     return Contender(convert, {"forward": forward, "both": both}, to_jax)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(_untuned_jit, static_argnums=0)
 def _random_arrays(case: Case, seed: int) -> Any:
     keys = iter(jax.random.split(jax.random.key(seed, impl="rbg"), 8))
 
@@ -97,7 +97,7 @@ def _input_sets(case: Case, count: int) -> list[Any]:
     return [(constants, *_random_arrays(case, seed)) for seed in range(count)]
 
 
-@jax.jit
+@_untuned_jit
 def _relative_error(results: Any, expected: Any) -> jax.Array:
     results, expected = jax.tree.leaves(results), jax.tree.leaves(expected)
     if len(results) == 2 * len(expected):  # A contender that takes the heads in two halves.
@@ -121,8 +121,9 @@ def _passes(case: Case) -> list[str]:
 def prepare(case: Case, names: list[str]) -> dict[str, str]:
     """Compiles each contender and checks it against the reference. Returns the failures."""
     [inputs] = _input_sets(case, 1)
-    reference = _in_jax(with_pallasnorm.build(case, "xla"))
+    reference = _in_jax(with_pallasnorm.build(case, "xla"), _untuned_jit)
     expected = {name: reference.passes[name](inputs) for name in _passes(case)}
+    timing.sweep_l2()  # So that it is compiled now, beside the rest.
     _prepared[case], failures = {}, {}
     for name in names:
         try:
@@ -147,7 +148,7 @@ def prepare(case: Case, names: list[str]) -> dict[str, str]:
 def time(case: Case) -> tuple[dict[str, dict[str, float]], dict[str, str]]:
     """Microseconds for each contender that `prepare` kept, and failures. Needs an idle GPU."""
     size = sum(x.size * x.dtype.itemsize for x in case.operands)
-    sets = _input_sets(case, min(math.ceil(2 * timing.L2_BYTES / size), _MAX_INPUT_SETS))
+    sets = _input_sets(case, min(math.ceil(2 * timing.L2_BYTES / size), timing.CALLS))
     times, failures = {}, {}
     for name, contender in _prepared.pop(case).items():
         try:

@@ -138,12 +138,13 @@ class ResNet(nn.Module):
 
 
 class Chain(nn.Module):
-    """200 small norms in a row: what a launch costs."""
+    """Norms in a row: what a launch costs. In a model, matrix products would keep them apart."""
 
     variant: Variant
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        for _ in range(0 if self.variant == "without" else 200):
+        for _ in range(0 if self.variant == "without" else 50):
             x = (nn if self.variant == "xla" else flax_layers).RMSNorm(dtype=DTYPE)(x)
+            x = jax.lax.optimization_barrier(x)
         return x

@@ -2,10 +2,11 @@
 
 import argparse
 import dataclasses
+import functools
+import math
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,11 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
+import pallasnorm
 from benchmarks import models
 from benchmarks.models import Variant
 
-VARIANTS: tuple[Variant, ...] = ("xla", "pallasnorm", "without")
-_ROUNDS, _CALLS = 7, 10
+# Each column's model, and the implementation that runs our ops in it.
+COLUMNS: dict[str, tuple[Variant, Any]] = {
+    "XLA": ("xla", None),
+    "kernels": ("pallasnorm", "pallas"),
+    "reference": ("pallasnorm", "xla"),
+    "without": ("without", None),
+}
+_ROUNDS, _ROUND_SECONDS = 7, 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,20 +34,23 @@ class Step:
     shape: tuple[int, ...]
     trains: bool = True
 
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in COLUMNS if name != ("reference" if self.trains else "without")]
+
 
 STEPS = {
     "decoder": Step(models.Decoder, (8, 2048, 1024)),
     "dit": Step(models.DiT, (128, 256, 1152)),
     "resnet": Step(models.ResNet, (256, 56, 56, 64)),
-    "decoding": Step(
-        lambda variant: models.Decoder(variant, layers=16), (8, 1, 1024), trains=False
-    ),
-    "chain": Step(models.Chain, (8, 4096), trains=False),
+    "decoding": Step(functools.partial(models.Decoder, layers=8), (8, 1, 1024), trains=False),
+    **{f"chain_{n}": Step(models.Chain, (n, 4096), trains=False) for n in (8, 128, 512, 2048)},
 }
 
 
-def lower(step: Step, variant: Variant) -> Any:
+def compile_step(step: Step, column: str) -> Any:
     """A function of the variables and x: a step of gradient descent, or a forward pass."""
+    variant, implementation = COLUMNS[column]
     model, x = step.model(variant), jax.ShapeDtypeStruct(step.shape, models.DTYPE)
 
     def train(variables: Any, x: jax.Array) -> Any:
@@ -50,55 +61,66 @@ def lower(step: Step, variant: Variant) -> Any:
         gradients, state = jax.grad(loss, has_aux=True)(variables["params"])
         return jax.tree.map(lambda p, g: p - 1e-3 * g, variables["params"], gradients), state
 
-    variables = jax.eval_shape(model.init, jax.random.key(0), x)
-    return jax.jit(train if step.trains else model.apply).lower(variables, x)
+    with pallasnorm.use_implementation(implementation):
+        variables = jax.eval_shape(model.init, jax.random.key(0), x)
+        return jax.jit(train if step.trains else model.apply).lower(variables, x).compile()
 
 
-def _random(type_: Any) -> jax.Array:
+@functools.cache
+def _random(shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
     """Vectors near 1, matrices that keep a signal's size, and inputs of unit variance."""
-    noise = np.random.default_rng(0).standard_normal(min(type_.size, 1 << 20), np.float32)
-    if type_.dtype != models.DTYPE:
-        noise = 1 + noise / 10 if type_.ndim == 1 else noise * (type_.shape[-1] / type_.size) ** 0.5
-    return jnp.asarray(np.resize(noise.astype(type_.dtype), type_.shape))
+    size = math.prod(shape)
+    noise = np.random.default_rng(0).standard_normal(min(size, 1 << 20), np.float32)
+    if dtype != models.DTYPE:
+        noise = 1 + noise / 10 if len(shape) == 1 else noise * (shape[-1] / size) ** 0.5
+    return jax.device_put(np.resize(noise.astype(dtype), shape))
 
 
-def measure(compiled: dict[Variant, Any]) -> dict[Variant, float]:
-    """The median milliseconds of a call."""
-    arguments = {v: jax.tree.map(_random, step.in_avals[0]) for v, step in compiled.items()}
-    times: dict[Variant, list[float]] = {variant: [] for variant in compiled}
-    for _ in range(1 + _ROUNDS):
-        for variant, step in compiled.items():
-            start = time.perf_counter()
-            jax.block_until_ready([step(*arguments[variant]) for _ in range(_CALLS)])
-            times[variant].append(1e3 * (time.perf_counter() - start) / _CALLS)
-    return {variant: statistics.median(found[1:]) for variant, found in times.items()}
+def prepare(step: Step) -> dict[str, tuple[Any, Any]]:
+    """Each column's compiled step and its arguments."""
+    compiled = {column: compile_step(step, column) for column in step.columns}
+    return {
+        column: (call, jax.tree.map(lambda x: _random(x.shape, x.dtype).copy(), call.in_avals[0]))
+        for column, call in compiled.items()
+    }
+
+
+def measure(prepared: dict[str, tuple[Any, Any]]) -> dict[str, float]:
+    """The median milliseconds of a call. The host runs ahead, as it does in a training loop."""
+
+    def milliseconds(column: str, calls: int) -> float:
+        (call, arguments), start = prepared[column], time.perf_counter()
+        for _ in range(calls):
+            results = call(*arguments)
+        jax.block_until_ready(results)
+        return 1e3 * (time.perf_counter() - start) / calls
+
+    slowest = max(min(milliseconds(column, 1) for _ in range(3)) for column in prepared)
+    calls = math.ceil(1e3 * _ROUND_SECONDS / slowest)
+    rounds = [{column: milliseconds(column, calls) for column in prepared} for _ in range(_ROUNDS)]
+    return {column: statistics.median(found[column] for found in rounds) for column in prepared}
+
+
+def row(name: str, prepared: dict[str, tuple[Any, Any]]) -> str:
+    ms = measure(prepared)
+    cells = [name, *(f"{ms[column]:.3f}" if column in ms else "" for column in COLUMNS)]
+    cells.append(f"{ms['XLA'] / ms['kernels']:.3f}")
+    for column in ("XLA", "kernels"):
+        cells.append(str(prepared[column][0].memory_analysis().temp_size_in_bytes >> 20))
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.steps", description=__doc__)
     parser.add_argument("steps", nargs="*", choices=list(STEPS), help="all by default")
-    parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
-    options = parser.parse_args()
+    names = parser.parse_args().steps or list(STEPS)
     if jax.default_backend() != "gpu":
         parser.error("the benchmark needs an NVIDIA GPU, and JAX finds none")
 
-    lines = [
-        "# Step times",
-        "",
-        f"{jax.devices()[0].device_kind}, JAX {jax.__version__}. Written by `python -m benchmarks.steps`.",
-        "",
-        "| step | XLA, ms | pallasnorm, ms | without the ops, ms | speed-up | temporary MiB: XLA | pallasnorm |",
-        "| --- | --- | --- | --- | --- | --- | --- |",
-    ]
-    for name in tqdm(options.steps or STEPS):
-        compiled = {variant: lower(STEPS[name], variant).compile() for variant in VARIANTS}
-        ms = measure(compiled)
-        cells = [name, *(f"{t:.3f}" for t in ms.values()), f"{ms['xla'] / ms['pallasnorm']:.3f}"]
-        cells += [str(compiled[v].memory_analysis().temp_size_in_bytes >> 20) for v in VARIANTS[:2]]
-        lines.append(f"| {' | '.join(cells)} |")
-    options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "steps.md").write_text("\n".join(lines) + "\n")
-    print(*lines, sep="\n")
+    rows = [row(name, prepare(STEPS[name])) for name in tqdm(names)]
+    header = ["step", *(f"{c}, ms" for c in COLUMNS), "speed-up", "XLA, MiB", "kernels, MiB"]
+    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}\n")
+    print(f"| {' | '.join(header)} |", "| --- " * len(header) + "|", *rows, sep="\n")
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ class Size:
     dtype: Any
 
 
-GPU_SIZE = Size(layers=4, width=512, tokens=256, batch=64, dtype=jnp.bfloat16)
+GPU_SIZE = Size(layers=4, width=512, tokens=256, batch=32, dtype=jnp.bfloat16)
 CPU_SIZE = Size(layers=2, width=64, tokens=64, batch=8, dtype=jnp.float32)
 
 
@@ -43,8 +43,9 @@ class LanguageModel(nn.Module):
     @nn.compact
     def __call__(self, text: jax.Array) -> jax.Array:
         width, dtype = self.size.width, self.size.dtype
-        x = nn.Embed(256, width, dtype=dtype)(text)
-        x += nn.Embed(self.size.tokens, width, dtype=dtype)(jnp.arange(text.shape[1]))[None]
+        # A product and not a lookup, whose gradient would be a slow scatter onto few rows.
+        x = nn.Dense(width, dtype=dtype)(nn.one_hot(text, 256, dtype=dtype))
+        x += self.param("positions", nn.initializers.normal(0.05), (1, *x.shape[1:])).astype(dtype)
         for _ in range(self.size.layers):
             y = nn.Dense(3 * width, dtype=dtype)(self.norms.RMSNorm(dtype=dtype)(x))
             q, k, v = jnp.split(y.reshape(*text.shape, -1, 32), 3, axis=2)

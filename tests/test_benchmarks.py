@@ -5,7 +5,7 @@ import json
 import jax
 import pytest
 
-from benchmarks import measure, report, steps
+from benchmarks import measure, report, steps, timing
 from benchmarks.cases import OPS, SUITES, Case
 from benchmarks.contenders import with_pallasnorm
 
@@ -38,6 +38,18 @@ def test_the_forward_bytes_are_the_inputs_and_the_results(op):
     assert case.bytes["forward"] == sum(x.size * x.dtype.itemsize for x in arrays)
 
 
+def test_launches_are_summed_by_call_in_any_order():
+    launches = [
+        ("forward", 1),
+        ("forward", 2),
+        ("forward", 90),
+        *[("dx", 10), ("sum", 3), ("sum", 4)] * 3,
+    ]
+    assert timing.median_of_calls(launches, 3) == 19
+    with pytest.raises(RuntimeError, match="sum 5 times"):
+        timing.median_of_calls(launches[:-1], 3)
+
+
 def test_the_report(tmp_path):
     def times(forward):
         return {"forward": forward, "backward": 2 * forward, "both": 3 * forward}
@@ -59,7 +71,7 @@ def test_the_variants_of_a_model_agree(name):
     step = steps.STEPS[name]
     shape = (2, *(min(size, 16) for size in step.shape[1:-1]), step.shape[-1])
     x = jax.random.normal(jax.random.key(0), shape, "bfloat16")
-    xla, ours = (step.model(variant) for variant in steps.VARIANTS[:2])
+    xla, ours = (step.model(variant) for variant in ("xla", "pallasnorm"))
     if name != "resnet":
         xla, ours = xla.clone(layers=1), ours.clone(layers=1)
     else:
@@ -74,3 +86,12 @@ def test_the_variants_of_a_model_agree(name):
     assert jax.numpy.linalg.norm((y - expected).ravel()) < 0.1 * jax.numpy.linalg.norm(
         expected.ravel()
     )
+
+
+def test_a_step_is_timed_in_each_column(monkeypatch):
+    monkeypatch.setitem(steps.COLUMNS, "kernels", ("pallasnorm", None))
+    monkeypatch.setattr(steps, "_ROUND_SECONDS", 1e-3)
+    prepared = steps.prepare(steps.Step(steps.models.Chain, (2, 8), trains=False))
+    _, name, *times, without, _, _, _, _ = steps.row("chain", prepared).split("|")
+    assert (name.strip(), without.strip()) == ("chain", "")
+    assert [float(time) > 0 for time in times] == [True] * 3

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import traverse_util
+from jax.flatten_util import ravel_pytree
 
 import pallasnorm
 from examples import checkpoints, llama, resnet
@@ -24,7 +25,7 @@ def downloaded(name, *files):
         pytest.skip(f"needs a download: {error}")
 
 
-def assert_kernels_match_xla(module, variables, kernels, *inputs, error=1e-4, **options):
+def assert_kernels_match_xla(module, variables, kernels, *inputs, gradient_error=1e-3, **options):
     def step(variables):
         def loss(params):
             y, state = module.apply(
@@ -38,7 +39,10 @@ def assert_kernels_match_xla(module, variables, kernels, *inputs, error=1e-4, **
         with pallasnorm.use_implementation(implementation):
             return run(step, variables, implementation=implementation)
 
-    assert_trees_close(on(kernels), on("xla"), error=error)
+    (gradients, results), (expected_gradients, expected) = on(kernels), on("xla")
+    assert_trees_close(results, expected, error=1e-4)
+    ours, theirs = (ravel_pytree(tree)[0] for tree in (gradients, expected_gradients))
+    assert np.linalg.norm(ours - theirs) < gradient_error * np.linalg.norm(theirs)
 
 
 def test_llama():
@@ -120,7 +124,8 @@ def test_the_llama_architecture_on_a_gpu():
 def test_the_resnet_architecture_on_a_gpu():
     model, images = resnet.ResNet18(), normal("images", (8, 64, 64, 3))
     variables = jax.jit(model.init)(jax.random.key(0), images)
-    assert_kernels_match_xla(model, variables, "pallas", images, train=True, error=2e-3)
+    # Of a million ReLUs, a few lie within a rounding of 0, and each changes the gradients before it.
+    assert_kernels_match_xla(model, variables, "pallas", images, train=True, gradient_error=3e-2)
 
 
 def test_bad_checkpoints(tmp_path, monkeypatch):

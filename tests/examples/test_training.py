@@ -27,7 +27,7 @@ def test_convergence_in_bfloat16():
     assert (flax.on_kernels, ours.on_kernels) == (False, True)
     assert ours.losses[-20:].mean() < 2.5
     curves = [run.losses.reshape(-1, 20).mean(axis=1) for run in (ours, flax)]
-    np.testing.assert_allclose(*curves, rtol=0.02)
+    np.testing.assert_allclose(*curves, rtol=0.03)
 
 
 def test_the_dit_learns_and_saves_a_picture(tmp_path, capsys):

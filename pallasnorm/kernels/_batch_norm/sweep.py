@@ -114,7 +114,9 @@ class Sweep:
                 continue
             tile = _SCALAR if self.geometry.planar else self.tile
             columns = self.slab * tile.columns + tile.lane_columns()
-            value = self.machine.load(self._of_batch(ref), Place(tile, columns * 0, columns, 1))
+            place = Place(tile, columns * 0, columns, row_limit=1)
+            # Behind the sums, its trip to DRAM would be a sixth of a small input's time.
+            value = self.machine.load(self._of_batch(ref), place, early=True)
             loaded[name] = self._as_tile(self.machine.widen(tile, value))
         return loaded
 

@@ -39,18 +39,20 @@ def _vectors(place: Place, ref: Any, rows: Any, columns: Any) -> Iterator[tuple[
 
 
 class GpuLanes(Machine):
-    def load(self, ref: Ref, place: Place) -> jax.Array:
+    def load(self, ref: Ref, place: Place, *, early: bool = False) -> jax.Array:
         tile = place.tile
 
         @plgpu.inline_mgpu(arg_types=_PLACE, return_type=ptx.tile_type(tile, ref.dtype))
         def load(_: Any, ref: Any, rows: Any, columns: Any) -> Any:
             vector_type = ir.VectorType.get((tile.vector,), ref.type.element_type)
             # No cache hint: `L1::no_allocate` was up to 15% slower, and `.cs` no faster.
-            opcode = "ld.shared" if ptx.is_shared(ref) else "ld.global.nc"
+            opcode = "ld.shared" if ptx.is_shared(ref) else "ld.global" if early else "ld.global.nc"
             registers = [
                 ptx.load(opcode, pointer, offset, vector_type, inside)
                 for pointer, offset, inside in _vectors(place, ref, rows, columns)
             ]
+            if early:  # A coherent load may not move past a barrier.
+                ptx.emit("bar.warp.sync -1;", convergent=True)
             return ptx.from_registers(registers, tile.layout, tile.shape)
 
         return load(ref, place.rows, place.columns)

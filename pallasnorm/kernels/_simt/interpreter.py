@@ -92,7 +92,7 @@ class InterpretedMachine(Machine):
         )(inputs)
         return outputs
 
-    def load(self, ref: Ref, place: Place) -> jax.Array:
+    def load(self, ref: Ref, place: Place, *, early: bool = False) -> jax.Array:
         tile, height = place.tile, ref.shape[0]
         # Read no more rows than are needed: the others may be in use, and would look like a race.
         count = height if place.scattered else min(tile.rows, height)

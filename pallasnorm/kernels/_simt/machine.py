@@ -96,8 +96,8 @@ class Machine(abc.ABC):
         )
 
     @abc.abstractmethod
-    def load(self, ref: Ref, place: Place) -> jax.Array:
-        """Loads a tile."""
+    def load(self, ref: Ref, place: Place, *, early: bool = False) -> jax.Array:
+        """Loads a tile. `early` keeps the compiler from putting that off until its first use."""
 
     @abc.abstractmethod
     def store(self, ref: Ref, place: Place, value: jax.Array) -> None:
