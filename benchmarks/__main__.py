@@ -52,9 +52,7 @@ def main() -> None:
             for _ in range(max(options.workers, 1))
         ]
         if not all(started.result() for started in [w.submit(measure.has_gpu) for w in workers]):
-            sys.exit(
-                'The benchmark needs an NVIDIA GPU, and JAX finds none. Install "pallasnorm[cuda13]".'
-            )
+            sys.exit("The benchmark needs an NVIDIA GPU and a CUDA extra, and JAX finds no GPU.")
         prepared = _prepare(list(suites), options.contenders, workers)
         run = workers[0].submit(measure.describe).result()
         run |= {

@@ -70,7 +70,7 @@ def compile_step(step: Step, column: str) -> Any:
 def _random(shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
     """Vectors near 1, matrices that keep a signal's size, and inputs of unit variance."""
     size = math.prod(shape)
-    noise = np.random.default_rng(0).standard_normal(min(size, 1 << 20), np.float32)
+    noise: Any = np.random.default_rng(0).standard_normal(min(size, 1 << 20), np.float32)
     if dtype != models.DTYPE:
         noise = 1 + noise / 10 if len(shape) == 1 else noise * (shape[-1] / size) ** 0.5
     return jax.device_put(np.resize(noise.astype(dtype), shape))

@@ -64,7 +64,7 @@ def train(model: DiT, steps: int, batch: int = 64) -> tuple[Any, list[float]]:
         velocity = model.apply(
             params, noise + times[:, None, None] * (images - noise), times, labels
         )
-        return jnp.mean(jnp.square(images - noise - velocity))
+        return jnp.mean(jnp.square(images - noise - jnp.asarray(velocity)))
 
     @jax.jit
     def step(params: Any, state: Any, seed: int) -> Any:
@@ -92,7 +92,7 @@ def sample(model: DiT, params: Any, each: int = 8, steps: int = 24) -> np.ndarra
 
     noise = jax.random.normal(jax.random.key(1), (len(labels), SIDE, SIDE))
     images = np.pad(jax.lax.fori_loop(0, steps, advance, noise), [(0, 0), (1, 1), (1, 1)])
-    return np.vstack([np.hstack(row) for row in np.split(images, len(SHAPES))])
+    return np.vstack([np.hstack(list(row)) for row in np.split(images, len(SHAPES))])
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -109,9 +109,8 @@ def main(arguments: list[str] | None = None) -> None:
     imsave(
         options.out, np.kron(sample(model, params), np.ones((4, 4))), cmap="gray", vmin=-1, vmax=1
     )
-    print(
-        f"loss {losses[0]:.3f} -> {np.mean(losses[-20:]):.3f}; samples of {', '.join(SHAPES)} in {options.out}"
-    )
+    print(f"loss {losses[0]:.3f} -> {np.mean(losses[-20:]):.3f}")
+    print(f"{options.out} has a row of samples for each of {', '.join(SHAPES)}.")
 
 
 if __name__ == "__main__":

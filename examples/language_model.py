@@ -106,9 +106,8 @@ def main(arguments: list[str] | None = None) -> None:
 
     print(f"\nOn {jax.devices()[0].device_kind}:")
     for name, run in runs.items():
-        print(
-            f"  {name:10}  loss {run.losses[0]:.4f} -> {run.losses[-10:].mean():.4f}   {1e3 * run.step_seconds:.2f} ms a step"
-        )
+        losses = f"{run.losses[0]:.4f} -> {run.losses[-10:].mean():.4f}"
+        print(f"  {name:10}  loss {losses}   {1e3 * run.step_seconds:.2f} ms a step")
     if runs["pallasnorm"].on_kernels:
         print("pallasnorm ran its Pallas kernels.")
     else:

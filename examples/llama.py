@@ -161,6 +161,7 @@ def generate(model: Llama, variables: Any, prompt: list[int], count: int) -> Ite
         )
         return logits[:, -1:].argmax(axis=-1), cache
 
+    cache: Any
     tokens, start, cache = jnp.array([prompt]), 0, {}
     for _ in range(count):
         (tokens, cache), start = step(variables, cache, tokens, start), start + tokens.shape[1]

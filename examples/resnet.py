@@ -60,8 +60,8 @@ def load(folder: Path) -> tuple[ResNet18, Any]:
     config = checkpoints.read_config(folder)
     if config.get("architecture") != "resnet18":
         raise checkpoints.CheckpointError(
-            f"The model must be timm's 'resnet18', but {folder} has {config.get('architecture')!r}. "
-            f"Try {DEFAULT_MODEL}."
+            f"The model must be timm's 'resnet18', but {folder} has "
+            f"{config.get('architecture')!r}. Try {DEFAULT_MODEL}."
         )
     model = ResNet18(config.get("num_classes", 1000))
     types = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 64, 64, 3), np.float32))

@@ -17,6 +17,7 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_traceback_in_locations_limit", 1)  # Lowering is most of the time.
 jax.config.update("jax_default_matmul_precision", "highest")
 hypothesis.settings.register_profile(
     "seeded",

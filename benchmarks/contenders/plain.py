@@ -21,7 +21,8 @@ class Library:
 
 def apply(lib: Library, case: Case, constants: dict[str, Any], x: Any, *operands: Any) -> Any:
     xp = lib.xp
-    match (case.op, *operands):
+    call: Any = (case.op, *operands)
+    match call:
         case "rms", weight:
             return lib.rms_norm(x, weight)
         case "ln", weight, bias:

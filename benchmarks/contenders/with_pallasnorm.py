@@ -42,11 +42,10 @@ def _apply(case: Case, constants: dict[str, Any], x: Any, *operands: Any) -> Any
         case "rope_thd":
             return pn.rope_thd(x, **rotary)
         case "rms_rope":
-            return pn.rms_norm_rope(x, *operands, **rotary, **eps)
+            return pn.rms_norm_rope(x, operands[0], **rotary, **eps)
         case _ if case.op.startswith("rope"):
-            return pn.rope_cached(
-                x, **rotary, **{"layout": case.layout}, interleaved=case.op == "rope_pairs"
-            )
+            layout: Any = case.layout
+            return pn.rope_cached(x, **rotary, layout=layout, interleaved=case.op == "rope_pairs")
     residual = operands[2] if case.op == "bn_add_relu" else None
     activation: Any = "relu" if case.op.endswith("relu") else None
     return pn.batch_norm(

@@ -67,8 +67,8 @@ def choose(
         reason = f"they need an Ampere GPU or a later one, but this is a {gpu.device_kind}"
     else:
         reason = obstacle(target) or _partition.obstacle(operands["x"])
-    if reason is None:
-        return functools.partial(apply, target=target, or_reference=name is None)
+        if reason is None:
+            return functools.partial(apply, target=target, or_reference=name is None)
 
     if name is not None:
         raise ValueError(

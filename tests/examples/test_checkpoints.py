@@ -124,7 +124,7 @@ def test_the_llama_architecture_on_a_gpu():
 def test_the_resnet_architecture_on_a_gpu():
     model, images = resnet.ResNet18(), normal("images", (8, 64, 64, 3))
     variables = jax.jit(model.init)(jax.random.key(0), images)
-    # Of a million ReLUs, a few lie within a rounding of 0, and each changes the gradients before it.
+    # Of a million ReLUs a few lie within a rounding of 0, and each changes earlier gradients.
     assert_kernels_match_xla(model, variables, "pallas", images, train=True, gradient_error=3e-2)
 
 

@@ -32,6 +32,6 @@ def test_convergence_in_bfloat16():
 
 def test_the_dit_learns_and_saves_a_picture(tmp_path, capsys):
     dit.main(["--steps", "40", "--out", str(tmp_path / "samples.png")])
-    _, start, _, end, *_ = capsys.readouterr().out.replace(";", "").split()
+    _, start, _, end, *_ = capsys.readouterr().out.split()
     assert float(end) < float(start) / 2
     assert imread(tmp_path / "samples.png").shape[:2] == (4 * 72, 8 * 72)

@@ -16,7 +16,10 @@ from tests.support.checks import BF16, F32, assert_close, assert_trees_close, no
 X = normal("x", (4, 3, 8), mean=1)
 MASK = normal("mask", X.shape) > -1
 
-_COMMON = "epsilon dtype param_dtype use_scale scale_init axis_name axis_index_groups use_fast_variance force_float32_reductions parent name"
+_COMMON = (
+    "epsilon dtype param_dtype use_scale scale_init axis_name axis_index_groups "
+    "use_fast_variance force_float32_reductions parent name"
+)
 HANDLED_FIELDS = {
     "RMSNorm": f"{_COMMON} reduction_axes feature_axes",
     "LayerNorm": f"{_COMMON} reduction_axes feature_axes use_bias bias_init",

@@ -1,0 +1,19 @@
+"""A layer runs and differentiates from an installed package, on the reference and the kernels."""
+
+from importlib.resources import files
+
+import jax
+import numpy as np
+
+import pallasnorm
+from pallasnorm.flax_layers import RMSNorm
+
+assert "site-packages" in pallasnorm.__file__
+assert files("pallasnorm").joinpath("py.typed").is_file()
+x = np.array([[3.0, 4.0]], np.float32)
+variables = RMSNorm().init(jax.random.key(0), x)
+for implementation in (None, "interpret"):
+    with pallasnorm.use_implementation(implementation):
+        gradients = jax.grad(lambda v: RMSNorm().apply(v, x).sum())(variables)
+    np.testing.assert_allclose(gradients["params"]["scale"], x[0] / 12.5**0.5, rtol=1e-5)
+print("installed and working")
