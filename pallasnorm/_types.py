@@ -129,8 +129,14 @@ class Group:
     axis_index_groups: tuple[tuple[int, ...], ...] | None = None
 
     def mean[T](self, values: T) -> T:
-        # Not `pmean`: a backward pass under `vmap` cannot look up the size of the axis.
-        totals = jax.lax.psum(values, self.axis_name, axis_index_groups=self.axis_index_groups)
+        # Not `pmean`: a backward pass under `vmap` cannot look up the size of the axis. And
+        # `shard_map` takes groups only in a gather.
+        name, groups = self.axis_name, self.axis_index_groups
+        if groups is None:
+            totals = jax.lax.psum(values, name)
+        else:
+            gathered = jax.lax.all_gather(values, name, axis_index_groups=groups)
+            totals = jax.tree.map(lambda each: each.sum(axis=0), gathered)
         means: T = jax.tree.map(lambda total: total / self.size, totals)
         return means
 

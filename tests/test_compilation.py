@@ -2,13 +2,14 @@
 
 import functools
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import pallasnorm
-from pallasnorm.kernels import _target
+from pallasnorm.ops import _implementation
 from tests.support import h100
 from tests.support.checks import BF16, F16, F32, kernel_calls
 
@@ -161,19 +162,40 @@ def test_a_hundred_norms_share_their_kernels():
     assert lowered.as_text().count("custom_call @mosaic_gpu") <= 3
 
 
-def test_ampere_gets_no_cluster(monkeypatch):
-    if jax.default_backend() == "gpu":
-        pytest.skip("the card sets the target")
-    monkeypatch.setattr(
-        _target, "H100", _target.Target(multiprocessors=108, shared_bytes=99 << 10, hopper=False)
-    )
-    for function, *arguments in (row_norm(layer_norm, 999, 8192, F32), COMMON["channels first"]):
-        lowered = (
-            jax.jit(h100.with_gradients(function))
-            .trace(*arguments)
-            .lower(lowering_platforms=("cuda",))
-        )
-        assert "mosaic_gpu" in lowered.as_text()
-        assert "mbarrier.init" not in lowered.as_text()
+def per_token(x):
+    return pallasnorm.ada_layer_norm_zero(x, x, x, x)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (gate_ada, array(1, 999, 65536, dtype=F32), array(1, 1, 65536)),
+        (per_token, array(999, 65536, dtype=F32)),
+    ],
+)
+def test_the_widest_fused_rows_fit_shared_memory(case):
+    function, *arguments = case
+    assert "layer_norm_backward" in h100.kernel_names(h100.with_gradients(function), *arguments)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        row_norm(layer_norm, 4096, 6144, F32),
+        (per_token, array(4096, 8192, dtype=F32)),
+        COMMON["gate_ada"],
+        COMMON["channels first"],
+        COMMON["channels last"],
+    ],
+)
+def test_ada_cards_get_no_cluster_and_fit_their_shared_memory(case, monkeypatch):
+    """The launcher itself checks the size against the card's."""
+    card = SimpleNamespace(compute_capability="8.9", core_count=128)
+    monkeypatch.setattr(_implementation, "_local_gpu", lambda: card)
+    function, *arguments = case
+    traced = jax.jit(h100.with_gradients(function)).trace(*arguments)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" in text
+    assert "mbarrier.init" not in text
     with pytest.raises(ValueError, match="up to 8192 on this device"):
         h100.kernel_names(*row_norm(layer_norm, 4, 16384))

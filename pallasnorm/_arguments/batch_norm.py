@@ -74,4 +74,4 @@ def _per_channel(name: str, value: Any, x: jax.Array, axis: int) -> jax.Array:
             f"{x.shape} with its channels on axis {axis}, but got shape {operand.shape}. "
             "Channels-first input needs `axis=1`."
         )
-    return jax.lax.expand_dims(operand, [i for i in range(x.ndim) if i != axis])
+    return checks.sharded_like(operand, x, [n if i == axis else 1 for i, n in enumerate(x.shape)])

@@ -2,12 +2,13 @@
 
 import math
 import numbers
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from pallasnorm._types import Group
 
@@ -114,3 +115,17 @@ def group(axis_name: Any, axis_index_groups: Any) -> Group | None:
     if len(set(map(len, groups))) != 1:
         raise ValueError(f"`axis_index_groups` must be groups of one size, but got {groups}.")
     return Group(name, len(groups[0]), groups)
+
+
+def sharded_like(operand: jax.Array, x: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """`operand` in `shape`, which broadcasts against x, and on Explicit mesh axes cut as x is.
+
+    So a weight may come sharded as in FSDP, and its gradient goes back that way.
+    """
+    sharding = jax.typeof(operand).sharding
+    if not any(sharding.spec):
+        return operand.reshape(shape)
+    cuts = zip(jax.typeof(x).sharding.spec, shape, strict=True)
+    spec = PartitionSpec(*(None if size == 1 else axes for axes, size in cuts))
+    reshaped: jax.Array = jax.lax.reshape(operand, shape, out_sharding=sharding.update(spec=spec))
+    return reshaped

@@ -144,9 +144,14 @@ def with_norm(
     weight_offset: float,
     out_dtype: DTypeLike | None,
 ) -> RotaryCall:
-    x = call.operands["x"]
+    x, operands = call.operands["x"], {}
+    if weight is not None:
+        weight = modulator("weight", weight, x, (x.ndim - 1,))
+        if weight.shape[-1] != x.shape[-1]:  # Widened, so that its gradient is summed in float32.
+            weight = weight.astype(checks.promote(weight, jnp.zeros(0, jnp.float32)))
+        operands["weight"] = jnp.broadcast_to(weight, (*weight.shape[:-1], x.shape[-1]))
     return call.extend(
-        {} if weight is None else {"weight": modulator("weight", weight, x.shape, (x.ndim - 1,))},
+        operands,
         epsilon=checks.number("epsilon", epsilon, minimum=0),
         weight_offset=checks.number("weight_offset", weight_offset),
         y_dtype=checks.out_dtype(out_dtype, x),

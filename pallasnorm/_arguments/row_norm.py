@@ -61,7 +61,7 @@ def norm(
     h_dtype = None if add is None else checks.promote(*operands.values())
     for name, value in given.items():
         if value is not None:
-            operands[name] = modulator(name, value, x.shape, axes)
+            operands[name] = modulator(name, value, x, axes)
 
     options = RowNormOptions(
         centred=centred,
@@ -91,7 +91,7 @@ def ada_norm(
         raise ValueError("`x` must have an axis to normalise, but got shape ().")
     axes = (x.ndim - 1,)
     roles = {"scale": "weight", "shift": "bias", "gate": "out_gate"}
-    operands = {roles[name]: modulator(name, m, x.shape, axes) for name, m in modulators.items()}
+    operands = {roles[name]: modulator(name, m, x, axes) for name, m in modulators.items()}
     options = RowNormOptions(
         centred=True,
         epsilon=checks.number("epsilon", epsilon, minimum=0),
@@ -101,16 +101,17 @@ def ada_norm(
     return RowNormCall(options, {"x": x, **operands}, axes)
 
 
-def modulator(name: str, value: Any, shape: tuple[int, ...], axes: tuple[int, ...]) -> jax.Array:
+def modulator(name: str, value: Any, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     """A weight, bias or gate, reshaped to x's rank."""
-    operand = checks.float_array(name, value)
+    operand, shape = checks.float_array(name, value), x.shape
     normalised = tuple(shape[axis] for axis in axes)
     if operand.shape in (normalised, (math.prod(normalised),)):
-        return operand.reshape([size if axis in axes else 1 for axis, size in enumerate(shape)])
+        along = [size if axis in axes else 1 for axis, size in enumerate(shape)]
+        return checks.sharded_like(operand, x, along)
     if operand.ndim == len(shape) and all(
         size in (1, full) for size, full in zip(operand.shape, shape, strict=True)
     ):
-        return operand
+        return checks.sharded_like(operand, x, operand.shape)
 
     message = (
         f"`{name}` must lie along the normalised axes, with shape {normalised}, or have x's rank "

@@ -53,6 +53,8 @@ def _obstacle(call: RowNormCall, average: Average, target: Target) -> str | None
         return "they take no `axis_name` for a row's statistics"
     if call.axes[0] != len(shape) - len(call.axes):
         return f"they normalise trailing axes, but `axis` is {call.axes} for x of rank {len(shape)}"
+    if any(tuple(jax.typeof(call.operands["x"]).sharding.spec)[call.axes[0] + 1 :]):
+        return "they merge the normalised axes, but a mesh axis cuts an inner one"
     rows, width = math.prod(shape[: call.axes[0]]), math.prod(shape[call.axes[0] :])
     return float64_obstacle(call.operands, call.options.y_dtype) or kernels.obstacle(
         call.options, rows, width, target

@@ -94,7 +94,7 @@ def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) ->
 
 def bind_pooled(call: Call, inputs: Sequence[jax.Array]) -> list[jax.Array]:
     """A pooled call is several kernels and collectives, with one fused backward pass for all."""
-    results = _with_fused_backward(call, *inputs)
+    results = _with_fused_backward(call, *map(_reverse_only, inputs))
     others = _with_reference_tangents(call, lax.stop_gradient(results), list(inputs))
     pairs = zip(call.results, results, others, strict=True)
     return [own if call.operation.fuses(result.name) else other for result, own, other in pairs]
@@ -137,3 +137,11 @@ _reverse_only_p.def_impl(_refuse_forward_mode)
 mlir.register_lowering(_reverse_only_p, _refuse_forward_mode)
 batching.defvectorized(_reverse_only_p)
 ad.deflinear(_reverse_only_p, lambda cotangent: [cotangent])
+
+
+@jax.custom_jvp
+def _reverse_only(x: jax.Array) -> jax.Array:
+    return x
+
+
+_reverse_only.defjvp(lambda primals, tangents: (*primals, _reverse_only_p.bind(*tangents)))

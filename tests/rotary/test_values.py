@@ -108,6 +108,7 @@ CASES = {
         (1, 9, 4, 48),
         {"weight": (48,), "rotary_dim": 32, "interleaved": True, "out_layout": "bhsd"},
     ),
+    "norm with a number for each head": ((2, 5, 3, 16), {"weight": (1, 1, 3, 1)}),
     "norm for each head": ((2, 5, 3, 16), {"weight": (1, 1, 3, 16), "layout": "bhsd"}),
 }
 

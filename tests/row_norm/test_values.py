@@ -203,6 +203,12 @@ def test_widths(width, op, dtype):
 
 
 @pytest.mark.gpu
+def test_rows_too_wide_for_a_ring():
+    shape = (45, 65536)
+    check("ada_layer_norm_zero", operands(shape, scale=shape, shift=shape, gate=shape), "pallas")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "shape", [(1, 30000, 256), (1000, 16, 384), (100, 77, 1152), (3, 99, 12288)]
 )

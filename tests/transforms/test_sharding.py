@@ -79,7 +79,7 @@ def test_no_activation_crosses_devices(op, kind):
     assert kernel_calls(compiled) >= 2
     found = collectives(compiled)
     assert {name for name, _ in found} == {"all-reduce"}
-    assert max(size for _, size in found) <= 16  # Sums for a channel. A device's x has 512.
+    assert max(size for _, size in found) < 64  # Sums for each channel. A device's x has 512.
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,9 @@ def test_pmap():
     assert_trees_close(gradients("interpret"), gradients("xla"))
 
 
-@pytest.mark.parametrize("how", ["shard_map", "pmap", "pmap in groups", "vmap"])
+@pytest.mark.parametrize(
+    "how", ["shard_map", "shard_map in groups", "pmap", "pmap in groups", "vmap"]
+)
 @pytest.mark.parametrize("implementation", ["xla", "interpret"])
 def test_batch_statistics_across_a_named_axis(how, implementation):
     devices = jax.devices("cpu")[:4]
@@ -123,9 +125,10 @@ def test_batch_statistics_across_a_named_axis(how, implementation):
             implementation=implementation,
         )
 
-    if how == "shard_map":
+    if "shard_map" in how:
+        stats = P("i") if groups else P()
         mapped = jax.shard_map(
-            local, mesh=Mesh(devices, "i"), in_specs=(P("i"), P()), out_specs=(P("i"), P(), P())
+            local, mesh=Mesh(devices, "i"), in_specs=(P("i"), P()), out_specs=(P("i"), stats, stats)
         )
     elif how == "vmap":
         mapped = jax.vmap(local, (0, None), axis_name="i")
@@ -176,3 +179,25 @@ def test_a_mesh_of_mixed_kinds_is_refused():
     arguments = placed(mesh, (X, ACTIVATIONS), (W, P()))
     with pytest.raises(ValueError, match="mixes Auto axes"):
         jax.jit(OPS["rms_norm"]("pallas")).trace(*arguments)
+
+
+@pytest.mark.parametrize("op", ["rms_norm", "rms_norm_rope", "batch_norm"])
+def test_the_reference_takes_sharded_weights_too(op):
+    mesh, step = mesh_of("explicit"), jax.jit(grad_of(OPS[op]("xla")))
+    with jax.set_mesh(mesh):
+        results = step(*placed(mesh, (X, ACTIVATIONS), (W, FSDP)))
+    assert_trees_close(results, step(X, W))
+
+
+def test_an_inner_normalised_axis_on_an_explicit_mesh_is_refused():
+    [x] = placed(mesh_of("explicit"), (X, P(None, None, None, "heads")))
+    with pytest.raises(ValueError, match="cuts an inner one"):
+        pallasnorm.rms_norm(x, axis=(2, 3), implementation="pallas")
+
+
+def test_forward_mode_across_a_named_axis_gives_the_way_out():
+    def function(x):
+        return pallasnorm.batch_norm(x, axis_name="i", implementation="interpret")[0]
+
+    with pytest.raises(TypeError, match='implementation="xla"'):
+        jax.jvp(jax.vmap(function, axis_name="i"), (X,), (X,))

@@ -77,21 +77,15 @@ class Sweep:
         patch = (step * tiling.splits + self.split) * tiling.members + self.machine.member
         row, column = _axes.unravel(patch, patches)
         first_column = (column * across if geometry.planar else self.slab) * tile.columns
-        last_column = (
-            patches[1] * across if geometry.planar else geometry.slabs(tile)
-        ) * tile.columns
-        last_row = (
-            _axes.cdiv(tiling.steps * tiling.splits * tiling.members, patches[1]) * down * tile.rows
-        )
         rows, columns = tile.lane_rows(row * down * tile.rows), first_column + tile.lane_columns()
+
+        # How far any warpgroup reaches. Where that is inside the array, no mask is needed.
+        visited = tiling.steps * tiling.splits * tiling.members
+        row_limit = _axes.cdiv(visited, patches[1]) * down * tile.rows
+        tiles_across = patches[1] * across if geometry.planar else geometry.slabs(tile)
+        limits = row_limit, tiles_across * tile.columns - tile.vector + 1
         return [
-            Place(
-                tile,
-                rows + i * tile.rows,
-                columns + j * tile.columns,
-                last_row,
-                last_column - tile.vector + 1,
-            )
+            Place(tile, rows + i * tile.rows, columns + j * tile.columns, *limits)
             for i in range(down)
             for j in range(across)
         ]
@@ -141,9 +135,8 @@ class Sweep:
         return self.tile.spread(value.sum(axis=1)) if self.geometry.planar else value
 
     def _of_batch(self, ref: Ref) -> Ref:
-        return ref.at[
-            (*(0 if n == 1 else i for n, i in zip(ref.shape, self.batch, strict=False)), ...)
-        ]
+        index = [0 if size == 1 else i for size, i in zip(ref.shape, self.batch, strict=False)]
+        return ref.at[*index, ...]
 
     def _plane(self, ref: Ref) -> Ref:
         ref = self._of_batch(ref)

@@ -135,7 +135,9 @@ def rows_side_by_side(geometry: Geometry, operands: Arrays, outputs: Shapes) -> 
 def split(geometry: Geometry, operands: Arrays, outputs: Shapes, target: Target) -> Tiling:
     """A tiling for one pass, with each slab shared among enough blocks to fill the card."""
     vector = _vector(geometry, operands, outputs)
-    tile = _planar_tile(geometry, vector) if geometry.planar else _strip_tile(geometry, vector)
+    tile = (
+        _planar_tile(geometry, vector) if geometry.planar else _strip_tile(geometry, vector, target)
+    )
     slabs = math.prod(geometry.batch) * geometry.slabs(tile)
     most = cdiv(math.prod(geometry.patches(tile)), 4)
     blocks = target.multiprocessors * (1 if vector > 2 else 2)
@@ -201,10 +203,12 @@ def _planar_tile(geometry: Geometry, vector: int) -> Tile:
     return min((Tile(1 << bit, 1, vector) for bit in range(LANES.bit_length())), key=cost)
 
 
-def _strip_tile(geometry: Geometry, vector: int) -> Tile:
+def _strip_tile(geometry: Geometry, vector: int, target: Target) -> Tile:
     """The tile that pads the channels least, of those that read whole cache lines."""
     fewest = min(8 if vector > 2 else WARP, _power_of_two(geometry.channels // vector))
     tiles = [Tile(lanes, 1, vector) for lanes in (32, 16, 8, 4, 2, 1) if lanes >= fewest]
+    if target.shared_bytes < 128 * 1024:  # The sums of a wider strip would not fit beside the ring.
+        tiles = [tile for tile in tiles if tile.columns <= 128]
     return min(tiles, key=lambda tile: geometry.slabs(tile) * tile.columns)
 
 

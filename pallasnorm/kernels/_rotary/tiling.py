@@ -106,8 +106,7 @@ def choose(options: RotaryOptions, operands: Arrays, results: Shapes, target: Ta
     def reusable(tiling: Tiling) -> int:
         return max((tiling.tiles[axis] for axis in free if axis not in angle_axes), default=1)
 
-    # A sine costs more than moving an element, and a weight's gradient a partial row a block.
-    reuse = 32 if "weight" in results else 4 if "cos" in operands else 8
+    reuse = _reuse(options, operands, results)
 
     def cost(tiling: Tiling) -> tuple[float, ...]:
         axis = tiling.row_axis
@@ -128,6 +127,16 @@ def choose(options: RotaryOptions, operands: Arrays, results: Shapes, target: Ta
     unroll = _divisor(tiling.tiles[axis], min(spare, reuse, max(at_once // elements, 1)))
     steps = _divisor(tiling.tiles[axis] // unroll, max(min(spare, reuse) // unroll, 1))
     return dataclasses.replace(tiling, reuse_axis=axis, unroll=unroll, steps=steps)
+
+
+def _reuse(options: RotaryOptions, operands: Arrays, results: Shapes) -> int:
+    """Tiles for a block. Small blocks are fastest, until what their tiles share costs more."""
+    if "weight" in results:
+        return 32  # Each block writes a partial row.
+    if "cos" not in operands:
+        return 4 if options.y_dtype.itemsize == 2 else 8  # Fast or exact sines.
+    is_light = operands["cos"].shape[-1] * operands["cos"].dtype.itemsize <= 2 * options.rotary_dim
+    return 2 if is_light and options.epsilon is None else 4
 
 
 def _tiles(options: RotaryOptions, head_size: int, max_vector: int) -> tuple[Tile, list[Span]]:

@@ -20,6 +20,7 @@ MAX_ROWS = 2**31 - 2**24
 _BYTES_IN_FLIGHT = 30_000
 # How far ahead blocks prefetch: about what the card reads in one round trip to DRAM.
 _PREFETCH_BYTES = 3 << 20
+_RESERVED_BYTES = 4096  # Shared memory for the row sums.
 _BLOCK_WARPGROUPS = 4  # With more, a lane gets under 128 registers.
 
 
@@ -36,6 +37,7 @@ class Tiling:
       ahead: Steps by which a block fetches ahead; 0 where it has one tile and no loop.
       blocks_ahead: A block with one tile prefetches that of the block this much later.
       reloads: Whether a loop loads the weights at each step, to spare their registers.
+      staged: Whether a loop fetches into shared memory, and not only into L2.
     """
 
     tile: Tile
@@ -46,6 +48,7 @@ class Tiling:
     ahead: int = 0
     blocks_ahead: int = 0
     reloads: bool = False
+    staged: bool = True
 
     @property
     def team_warpgroups(self) -> int:
@@ -64,7 +67,7 @@ class Tiling:
     @property
     def stages(self) -> int:
         """Tiles that a block keeps in shared memory."""
-        return self.ahead + 1 if self.ahead else 0
+        return self.ahead + 1 if self.ahead and self.staged else 0
 
     def tile_of(self, operand: tuple[int, ...], shape: tuple[int, ...]) -> Tile:
         return self.tile if operand[-1] == shape[-1] else Tile(self.tile.lanes, 1, 1)
@@ -112,6 +115,7 @@ def for_forward(options: RowNormOptions, operands: Arrays, target: Target) -> Ti
         if loops:
             excess = max(24 + 3 * tile.elements - _register_limit(team), 0)
             return excess, team.cluster, instructions * (1 if team.warpgroups > 2 else 2)
+        # An odd width is bound by its loads, and one full block beats a cluster.
         if tile.vector == 1 and team.cluster == 1 and team.warpgroups == _BLOCK_WARPGROUPS:
             return max(tile.elements // 2, 32), instructions
         # Up to 32 elements and two warpgroups, blocks share an SM and hide each other's waits.
@@ -126,10 +130,9 @@ def for_forward(options: RowNormOptions, operands: Arrays, target: Target) -> Ti
     row_bytes = _streamed_bytes(operands, axis)
     if loops:
         groups = math.prod(leading) // leading[axis]
-        splits = min(cdiv(target.clusters(team.cluster), groups), tiles)
+        splits = min(max(target.clusters(team.cluster) // groups, 1), tiles)
         looping = _looping(dataclasses.replace(team, axis=axis), splits, tiles, row_bytes)
-        if _shared_bytes(looping, operands) <= target.shared_bytes:
-            return looping
+        return _fitted(looping, operands, 0, target)
     is_large = row_bytes * math.prod(leading) > 4 * _PREFETCH_BYTES
     blocks_ahead = cdiv(_PREFETCH_BYTES, row_bytes * team.rows) if is_large else 0
     return dataclasses.replace(team, axis=axis, splits=tiles, blocks_ahead=blocks_ahead)
@@ -156,22 +159,20 @@ def for_backward(operands: Arrays, results: Shapes, sums: int, axis: int, target
                     splits = min(max(waves * target.clusters(team.cluster) // groups, 1), tiles)
                     paired = block.warpgroups == 1 and groups * splits > target.multiprocessors
                     looping = _looping(block, splits, tiles, row_bytes * (2 if paired else 1))
+                    looping = _fitted(looping, operands, _sums_bytes(looping), target)
                     yield looping
                     if team.cluster > 1:
                         yield dataclasses.replace(looping, reloads=True)
 
     def cost(tiling: Tiling) -> tuple[float, ...]:
         tile = tiling.tile
-        registers = 36 + tile.elements * (
-            live + 0.5 - 0.9 * held * tiling.reloads + (tile.vector == 1) / 2
-        )
-        shared = _shared_bytes(tiling, operands) + 4 * tiling.rows * tile.columns * (
-            tiling.rows > 1
-        )
+        # From ptxas's counts. A reloaded weight is live only briefly, and odd widths need masks.
+        per_element = live + 0.5 - 0.9 * held * tiling.reloads + 0.5 * (tile.vector == 1)
+        registers = 36 + tile.elements * per_element
         steps = cdiv(leading[axis], tiling.rows * tiling.splits)
         waves = cdiv(groups * tiling.splits, target.clusters(tiling.cluster))
         return (
-            shared > target.shared_bytes - 8192,
+            _sums_bytes(tiling) > target.shared_bytes - _RESERVED_BYTES,
             max(registers - _register_limit(tiling), 0),
             _backward_cycles(tiling, live, row_bytes, steps, waves),
         )
@@ -184,13 +185,14 @@ def _backward_cycles(tiling: Tiling, live: int, row_bytes: int, steps: int, wave
     tile = tiling.tile
     exchange = 900 if tiling.cluster > 1 else 500 if tile.lanes > WARP else 350
     issue = 80 + (3 * live - 2) * tile.elements + 3 * live * tile.vectors
+    if not tiling.staged:
+        exchange += 1000
     if tiling.reloads:
         issue, exchange = issue + 2 * tile.elements, exchange + 200
     # Two blocks of one warpgroup always fit on an SM, and hide each other's waits.
     overlap = 2 if tiling.warpgroups == 1 and waves > 1 else 1
-    compute = (
-        exchange / min(overlap * tiling.teams, 2) + max(tiling.warpgroups, 1.6 / overlap) * issue
-    )
+    waiting = exchange / min(overlap * tiling.teams, 2)
+    compute = waiting + max(tiling.warpgroups, 1.6 / overlap) * issue  # A lone warp stalls.
     step_bytes = row_bytes * tiling.rows / tiling.cluster
     memory = step_bytes * 1.5 / 16  # An SM's share of DRAM is 16 bytes a cycle.
     if step_bytes > 1.25 * _BYTES_IN_FLIGHT:
@@ -221,9 +223,22 @@ def _teams(width: int, dtypes: Iterable[np.dtype], target: Target) -> Iterator[T
 
 def _looping(block: Tiling, splits: int, tiles: int, row_bytes: int) -> Tiling:
     step_bytes = cdiv(row_bytes * block.rows, block.cluster)
+    # A large cluster's exchange outlasts a step's fetch.
     ahead = max(cdiv(_BYTES_IN_FLIGHT, max(step_bytes, 1)), 2 if block.cluster >= 4 else 1)
     ahead = min(ahead, 4, cdiv(tiles, splits) - 1)
     return dataclasses.replace(block, splits=splits, ahead=ahead)
+
+
+def _fitted(tiling: Tiling, operands: Arrays, other_bytes: int, target: Target) -> Tiling:
+    """With as much of its ring as shared memory holds, or with none."""
+    room = target.shared_bytes - _RESERVED_BYTES - other_bytes
+    rings = (dataclasses.replace(tiling, ahead=ahead) for ahead in range(tiling.ahead, 0, -1))
+    fitting = (ring for ring in rings if _ring_bytes(ring, operands) <= room)
+    return next(fitting, dataclasses.replace(tiling, staged=not tiling.ahead))
+
+
+def _sums_bytes(tiling: Tiling) -> int:
+    return 4 * tiling.rows * tiling.tile.columns if tiling.rows > 1 else 0
 
 
 def _register_limit(tiling: Tiling) -> int:
@@ -235,7 +250,7 @@ def _streamed_bytes(operands: Arrays, axis: int) -> int:
     return sum(x.shape[-1] * x.dtype.itemsize for x in operands.values() if x.shape[axis] > 1)
 
 
-def _shared_bytes(tiling: Tiling, operands: Arrays) -> int:
+def _ring_bytes(tiling: Tiling, operands: Arrays) -> int:
     shape = full_shape(operands)
     per_lane = sum(
         tiling.tile_of(x.shape, shape).elements * x.dtype.itemsize

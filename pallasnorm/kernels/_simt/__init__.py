@@ -4,8 +4,11 @@ Pallas on Mosaic GPU has no masked load, no gather and no reduction across warpg
 supplies them. Kernel bodies are written once against it, and run on the GPU or in the interpreter.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
+
+import jax
 
 from pallasnorm.kernels._simt.gpu import GpuMachine
 from pallasnorm.kernels._simt.interpreter import InterpretedMachine
@@ -45,4 +48,9 @@ def launch(
     `inputs`, `out_types` and `scratch` are pytrees, and the body gets refs in the same structures.
     """
     machine = InterpretedMachine if target.interpret else GpuMachine
+    arrays = [grid.mailbox_shape, grid.columns_shape]
+    shared = sum(4 * math.prod(shape) for shape in arrays)
+    shared += sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(scratch))
+    # Lowering checks this only against an H100's.
+    assert target.interpret or shared <= target.shared_bytes, (name, shared, target)
     return machine.launch(body, inputs, out_types, scratch, grid, name)

@@ -54,9 +54,7 @@ class GpuMachine(GpuLanes):
         mailbox = plgpu.SMEM(grid.mailbox_shape, jnp.float32)
         # An 8-byte mbarrier for each slot. `plgpu.Barrier` cannot be passed to inline PTX.
         arrivals = plgpu.SMEM((2 * MAX_ROUNDS, 2), jnp.int32) if grid.cluster > 1 else None
-        # A row from each warp of the block, then a row from each block of the cluster.
-        shape = (MAX_ROUNDS, WARPS * grid.warpgroups + grid.cluster, grid.summed_columns)
-        columns = plgpu.SMEM(shape, jnp.float32) if grid.summed_columns else None
+        columns = plgpu.SMEM(grid.columns_shape, jnp.float32) if grid.summed_columns else None
         call = grid.kernel(
             kernel, name, out_type=[out_types], scratch_types=[scratch, mailbox, arrivals, columns]
         )

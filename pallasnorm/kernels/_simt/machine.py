@@ -54,6 +54,11 @@ class Grid:
         """A slot for each round of an even and of an odd step; in it, a number from each warp."""
         return (2 * MAX_ROUNDS, self.teams, MAX_SUMS, self.team_warps)
 
+    @property
+    def columns_shape(self) -> tuple[int, ...]:
+        """For each round, a row from each warp of a block, then from each block of a cluster."""
+        return (MAX_ROUNDS, WARPS * self.warpgroups + self.cluster, self.summed_columns)
+
     def kernel(self, body: Callable[..., None], name: str, **options: Any) -> Any:
         """`plgpu.kernel` on this grid."""
         if self.cluster > 1:
