@@ -121,7 +121,7 @@ def _plot_widths(run: dict[str, Any], path: Path) -> None:
     grid = [
         (Case.parse(r["case"]), r["contenders"]) for r in run["cases"] if "row_grid" in r["suite"]
     ]
-    if not (panels := list(dict.fromkeys((case.shape[0], case.dtype) for case, _ in grid))):
+    if not (panels := sorted({(case.shape[0], case.dtype) for case, _ in grid})):
         return
     figure, axes = _figure(2, len(panels), (3.4 * len(panels), 6))
     for column, (rows, dtype) in enumerate(panels):
@@ -130,12 +130,12 @@ def _plot_widths(run: dict[str, Any], path: Path) -> None:
             for name in dict.fromkeys(name for _, found in grid for name in found):
                 points = [(w, found[name][which]["tb_per_s"]) for w, found in own if name in found]
                 style = {"color": "black", "linewidth": 2.5} if name == OURS else {"linewidth": 1}
-                ax.plot(*zip(*points, strict=True), marker=".", label=name, **style)
+                ax.plot(*zip(*sorted(points), strict=True), marker=".", label=name, **style)
             ax.axhline(run["roof_tb_per_s"], color="grey", linestyle=":")
             ax.set(
                 title=f"{which}, {rows} rows, {dtype}", xlabel="width", ylabel="TB/s", xscale="log"
             )
-    axes[0, 0].legend()
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=7)
     figure.suptitle(f"RMSNorm on an {run['device']}; the dotted line is the roof")
     figure.savefig(path, dpi=80)
 

@@ -8,13 +8,27 @@ import numpy as np
 from jax._src import dispatch
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.extend.core import Primitive
+from jax.interpreters import partial_eval
 
-__all__ = ["late_callback", "lowers_with_devices", "mosaic_utils", "replicated", "spans_devices"]
+__all__ = [
+    "late_callback",
+    "lowers_with_devices",
+    "mosaic_utils",
+    "register_dce_rule",
+    "replicated",
+    "spans_devices",
+]
 
 
 def lowers_with_devices(primitive: Primitive) -> None:
     """Lets the lowering rule of a primitive use `custom_partitioning`."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def register_dce_rule(primitive: Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
+    """`rule` takes which results are used, and the equation. JAX 0.12 passes more in between."""
+    rules: Any = partial_eval.dce_rules
+    rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 
 def spans_devices(lowering_context: Any) -> bool:

@@ -148,6 +148,17 @@ def test_unused_statistics_cost_nothing():
     assert " reduce(" not in compiled.as_text()
 
 
+def test_vmap_launches_the_very_kernels_of_the_unbatched_call():
+    def hashes(function, *shape):
+        traced = jax.jit(h100.with_gradients(function)).trace(array(*shape), array(4096))
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        return re.findall(r'kernel_hash = "(.*?)", module', text)
+
+    mapped = hashes(jax.vmap(pallasnorm.rms_norm, (0, None)), 8, 2048, 4096)
+    assert len(mapped) == 3
+    assert mapped == hashes(pallasnorm.rms_norm, 16384, 4096)
+
+
 def test_a_hundred_norms_share_their_kernels():
     def model(x, weight):
         for _ in range(100):

@@ -11,14 +11,16 @@ import pallasnorm
 from pallasnorm.ops import _implementation
 from tests.support import h100
 from tests.support.checks import assert_trees_close, kernel_calls, normal
+from tests.transforms import ops
+from tests.transforms.ops import OPS, grad_of
 
-X = normal("x", (4, 8))
+X = normal("x", (300, 256))
 
 UNSERVED = {
     "trailing axes": lambda **k: pallasnorm.rms_norm(X, axis=0, **k),
     "width of up to 65536": lambda **k: pallasnorm.rms_norm(np.ones((1, 65537), X.dtype), **k),
     "head size of up to 1024": lambda **k: pallasnorm.rope(
-        np.ones((1, 1, 1026), X.dtype), np.arange(1), X[0], **k
+        np.ones((1, 1, 1026), X.dtype), np.arange(1), X[0, :8], **k
     ),
 }
 
@@ -94,6 +96,34 @@ def test_the_default_saves_no_more_than_the_kernels_need(pretend_gpu):
     assert temporary_bytes(None) == temporary_bytes("pallas")
 
 
+def test_the_default_leaves_small_inputs_to_xla(pretend_gpu):
+    def names(function, *shape):
+        return h100.kernel_names(h100.with_gradients(function), np.ones(shape, X.dtype))
+
+    def decode(q):
+        table = np.ones((4096, 64), X.dtype)
+        return pallasnorm.rope_cached(q, table, table, positions=np.array([9]))
+
+    pretend_gpu()
+    with warnings.catch_warnings(action="error"):
+        assert names(pallasnorm.rms_norm, 16, 4096) == names(decode, 8, 1, 16, 64) == []
+        assert len(names(pallasnorm.rms_norm, 17, 4096)) == 2
+        assert len(names(jax.vmap(pallasnorm.rms_norm), 17, 4096)) == 2
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_the_default_gives_the_references_gradients_where_it_runs_that(op, pretend_gpu):
+    """Through the kernels' own rules, and here with sharded arrays."""
+    mesh = jax.make_mesh((2,), ("batch",), devices=jax.devices("cpu")[:2])
+    expected = jax.jit(grad_of(OPS[op]("xla")))(ops.X, ops.W)
+    pretend_gpu()
+    with jax.set_mesh(mesh):
+        step, x = jax.jit(grad_of(OPS[op](None))), jax.device_put(ops.X, jax.P("batch"))
+        assert "pallasnorm_kernel" in str(step.trace(x, ops.W).jaxpr)
+        results = step(x, ops.W)
+    assert_trees_close(results, expected)
+
+
 def test_pallas_on_the_cpu_says_what_to_do():
     with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
         pallasnorm.rms_norm(jax.device_put(X, jax.devices("cpu")[0]), implementation="pallas")
@@ -103,7 +133,7 @@ def test_the_context_is_part_of_the_cache_key():
     function = jax.jit(lambda x: pallasnorm.rms_norm(x))
     for name, launches in [("xla", 0), ("interpret", 1), ("xla", 0)]:
         with pallasnorm.use_implementation(name):
-            assert kernel_calls(function.lower(X).compile()) == launches
+            assert kernel_calls(function.lower(X[:2]).compile()) == launches
 
 
 @pytest.mark.gpu

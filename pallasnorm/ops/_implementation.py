@@ -25,8 +25,9 @@ def use_implementation(name: Implementation | None) -> contextlib.AbstractContex
 
     Args:
       name: One of
-        `None`: the kernels on an NVIDIA GPU and the reference elsewhere. A GPU call that the
-          kernels cannot take warns once, and uses the reference.
+        `None`: the kernels on an NVIDIA GPU and the reference elsewhere. An x of up to 65536
+          elements uses the reference too, which is quicker to launch. A GPU call that the kernels
+          cannot take warns once, and uses the reference.
         `"pallas"`: the kernels, or an error that says why not.
         `"interpret"`: the kernel bodies in Pallas's GPU interpreter, on the CPU; or that error.
         `"xla"`: the reference.

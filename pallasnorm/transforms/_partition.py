@@ -21,6 +21,10 @@ from pallasnorm.transforms._primitive import kernel_p
 
 type _Run = Callable[[Call, Sequence[jax.Array]], list[jax.Array]]
 
+# XLA puts its own kernels straight into a CUDA graph and ours in as custom calls, which cost more
+# to launch. A decoding step, whose arrays are this small, is 13% faster on the reference.
+SMALL_ELEMENTS = 1 << 16
+
 _compat.lowers_with_devices(kernel_p)
 
 
@@ -38,7 +42,7 @@ def obstacle(x: jax.Array) -> str | None:
 
 def lower(context: Any, *values: Any, call: Call, on_cuda: bool) -> Any:
     run = functools.partial(_device.run, on_cuda=on_cuda)
-    if call.or_reference and not on_cuda:
+    if call.or_reference and (not on_cuda or _is_small(context)):
         function = call.reference  # The partitioner knows what to do with plain `jax.numpy`.
     elif not _compat.spans_devices(context):
         function = functools.partial(_on_each_device, call, Placement({}, {}), run)
@@ -49,6 +53,11 @@ def lower(context: Any, *values: Any, call: Call, on_cuda: bool) -> Any:
             run = functools.partial(run, callback=_compat.late_callback(context))
         function = _over_auto_axes(call, run, context.avals_in)
     return mlir.lower_fun(function)(context, *values)
+
+
+def _is_small(context: Any) -> bool:
+    """By x or its cotangent, with any axes that `vmap` has added. A table's size is no matter."""
+    return all(x.size <= SMALL_ELEMENTS for x in (context.avals_in[0], *context.avals_out))
 
 
 def _over_explicit_axes(call: Call, run: _Run, *inputs: jax.Array) -> Any:

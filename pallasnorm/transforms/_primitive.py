@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import partial_eval
 
+from pallasnorm import _compat
 from pallasnorm.transforms._call import Call
 
 kernel_p = Primitive("pallasnorm_kernel")
@@ -34,4 +34,4 @@ def _drop_unused_results(used: list[bool], equation: Any) -> tuple[list[bool], A
     return [True] * len(equation.invars), pruned
 
 
-partial_eval.dce_rules[kernel_p] = _drop_unused_results
+_compat.register_dce_rule(kernel_p, _drop_unused_results)

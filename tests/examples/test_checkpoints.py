@@ -65,7 +65,7 @@ def test_llama():
     )
 
 
-def test_resnet(capsys):
+def test_resnet(capfd):
     torch, timm = map(pytest.importorskip, ("torch", "timm"))
     folder = downloaded(resnet.DEFAULT_MODEL)
     model, variables = resnet.load(folder)
@@ -104,7 +104,7 @@ def test_resnet(capsys):
         assert_close(ours, theirs.get_buffer(name).numpy(), name, float32_error=1e-4)
 
     resnet.main(["--model", str(folder)])
-    assert "class 652" in capsys.readouterr().out  # A military uniform.
+    assert "class 652" in capfd.readouterr().out  # A military uniform.
     own = {collection: found["layer1.0"] for collection, found in variables.items()}
     assert_kernels_match_xla(
         resnet.Block(64, 1), own, "interpret", normal("x", (2, 4, 4, 64)), train=True

@@ -8,11 +8,11 @@ from examples import dit, language_model
 from pallasnorm import flax_layers
 
 
-def test_the_demo(capsys):
+def test_the_demo(capfd):
     if jax.default_backend() == "gpu":
         pytest.skip("the convergence test covers a GPU")
     language_model.main(["--steps", "30"])
-    *_, flax, ours, verdict = capsys.readouterr().out.splitlines()
+    *_, flax, ours, verdict = capfd.readouterr().out.splitlines()
     start, end = (float(ours.split()[i]) for i in (2, 4))
     assert end < start - 1
     assert end == pytest.approx(float(flax.split()[4]), abs=1e-2)
@@ -30,8 +30,8 @@ def test_convergence_in_bfloat16():
     np.testing.assert_allclose(*curves, rtol=0.03)
 
 
-def test_the_dit_learns_and_saves_a_picture(tmp_path, capsys):
+def test_the_dit_learns_and_saves_a_picture(tmp_path, capfd):
     dit.main(["--steps", "40", "--out", str(tmp_path / "samples.png")])
-    _, start, _, end, *_ = capsys.readouterr().out.split()
+    _, start, _, end, *_ = capfd.readouterr().out.split()
     assert float(end) < float(start) / 2
     assert imread(tmp_path / "samples.png").shape[:2] == (4 * 72, 8 * 72)

@@ -140,7 +140,7 @@ def test_batch_statistics_across_a_named_axis(how, implementation):
         return y[:rows], mean.reshape(-1, 8)[0], var.reshape(-1, 8)[0]
 
     rows = 2 if groups else 4
-    results, pull = jax.vjp(first_group, x, W)
+    results, pull = jax.vjp(jax.jit(first_group), x, W)
     cotangents = tuple(normal(f"d{i}", r.shape) for i, r in enumerate(results))
     d_x, d_w = pull(cotangents)
     expected, pull = oracle.batch_norm({"x": x[:rows], "weight": W}, activation="relu")
