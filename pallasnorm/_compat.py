@@ -7,10 +7,12 @@ import jax
 import numpy as np
 from jax._src import dispatch
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
 from jax.interpreters import partial_eval
 
 __all__ = [
+    "READ_ONLY_REF",
     "late_callback",
     "lowers_with_devices",
     "mosaic_utils",
@@ -18,6 +20,10 @@ __all__ = [
     "replicated",
     "spans_devices",
 ]
+
+# JAX 0.12 assumes that inline code writes to a ref unless told, and refuses that for an input.
+_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+READ_ONLY_REF = plgpu.RefType(**_READ_ONLY)
 
 
 def lowers_with_devices(primitive: Primitive) -> None:

@@ -11,11 +11,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
 
+from pallasnorm._compat import READ_ONLY_REF
 from pallasnorm.kernels._simt import ptx
 from pallasnorm.kernels._simt.machine import Machine, Ref
 from pallasnorm.kernels._simt.tile import PER_LANE, Place, Tile
 
-_PLACE = (ptx.REF, PER_LANE, PER_LANE)
+_SOURCE = (READ_ONLY_REF, PER_LANE, PER_LANE)
+_TARGET = (ptx.REF, PER_LANE, PER_LANE)
 
 
 def _masks(place: Place, shape: Sequence[int], row: Any, column: Any) -> Iterator[Any]:
@@ -42,7 +44,7 @@ class GpuLanes(Machine):
     def load(self, ref: Ref, place: Place, *, early: bool = False) -> jax.Array:
         tile = place.tile
 
-        @plgpu.inline_mgpu(arg_types=_PLACE, return_type=ptx.tile_type(tile, ref.dtype))
+        @plgpu.inline_mgpu(arg_types=_SOURCE, return_type=ptx.tile_type(tile, ref.dtype))
         def load(_: Any, ref: Any, rows: Any, columns: Any) -> Any:
             vector_type = ir.VectorType.get((tile.vector,), ref.type.element_type)
             # No cache hint: `L1::no_allocate` was up to 15% slower, and `.cs` no faster.
@@ -58,7 +60,7 @@ class GpuLanes(Machine):
         return load(ref, place.rows, place.columns)
 
     def store(self, ref: Ref, place: Place, value: jax.Array) -> None:
-        @plgpu.inline_mgpu(arg_types=(*_PLACE, place.tile.layout))
+        @plgpu.inline_mgpu(arg_types=(*_TARGET, place.tile.layout))
         def store(_: Any, ref: Any, rows: Any, columns: Any, value: Any) -> None:
             opcode = "st.shared" if ptx.is_shared(ref) else "st.global"
             vectors = _vectors(place, ref, rows, columns)
@@ -68,7 +70,7 @@ class GpuLanes(Machine):
         store(ref, place.rows, place.columns, value)
 
     def prefetch(self, ref: Ref, place: Place) -> None:
-        @plgpu.inline_mgpu(arg_types=_PLACE)
+        @plgpu.inline_mgpu(arg_types=_SOURCE)
         def prefetch(_: Any, ref: Any, rows: Any, columns: Any) -> None:
             for pointer, offset, inside in _vectors(place, ref, rows, columns):
                 ptx.emit(f"prefetch.global.L2 [$0+{offset}];", pointer, predicate=inside)
@@ -78,7 +80,7 @@ class GpuLanes(Machine):
     def copy_async(self, ref: Ref, place: Place, smem: Ref, smem_place: Place) -> None:
         size = place.tile.vector * ref.dtype.itemsize
 
-        @plgpu.inline_mgpu(arg_types=_PLACE * 2)
+        @plgpu.inline_mgpu(arg_types=_SOURCE + _TARGET)
         def copy(_: Any, *arguments: Any) -> None:
             sources = _vectors(place, *arguments[:3])
             for source, target in zip(sources, _vectors(smem_place, *arguments[3:]), strict=True):

@@ -60,14 +60,19 @@ def below(value: Value, limit: int) -> Value:
 
 def emit(code: str, *operands: Value, results: Sequence[Any] = (), **options: Any) -> Any:
     """Inline PTX that stays in program order. `$i` counts the results, then the operands."""
-    return mosaic_utils.inline_ptx(
-        code, *operands, result_types=results or None, has_side_effects=True, **options
-    )
+    if results:
+        options["result_types"] = results
+    return mosaic_utils.inline_ptx(code, *operands, has_side_effects=True, **options)
 
 
 def statement(code: str, **options: Any) -> None:
     """PTX with no operands, straight from a kernel body."""
-    plgpu.inline_mgpu()(lambda _: emit(code, **options))()
+
+    @plgpu.inline_mgpu()
+    def run(_: Any) -> None:
+        emit(code, **options)
+
+    run()
 
 
 def address(ref: Value, *index: Value) -> Value:
