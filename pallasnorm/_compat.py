@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import dispatch
+from jax._src import dispatch, sharding_impls
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
@@ -16,8 +16,8 @@ __all__ = [
     "late_callback",
     "lowers_with_devices",
     "mosaic_utils",
+    "on_mesh",
     "register_dce_rule",
-    "replicated",
     "spans_devices",
 ]
 
@@ -45,9 +45,17 @@ def spans_devices(lowering_context: Any) -> bool:
     return bool(getattr(context, "num_devices", 1) > 1)
 
 
-def replicated(like: Any) -> Any:
-    """The sharding that gives all of an array to each device of one that has no mesh."""
-    return type(like).get_replicated(like._device_assignment)
+def on_mesh(array: Any, axes: Any) -> jax.ShapeDtypeStruct:
+    """An array that the partitioner describes by its devices alone, on a mesh with these axes."""
+    devices = np.array(array.sharding._device_assignment)
+    mesh = (
+        jax.sharding.Mesh(devices, ("devices",))
+        if axes.empty
+        else jax.sharding.Mesh(devices.reshape(axes.axis_sizes), axes.axis_names)
+    )
+    tiles = array.sharding._to_xla_hlo_sharding(array.ndim)
+    [spec] = sharding_impls.parse_flatten_op_sharding(tiles, mesh)
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=jax.NamedSharding(mesh, spec))
 
 
 def late_callback(lowering_context: Any) -> Callable[..., Any]:

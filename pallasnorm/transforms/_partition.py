@@ -76,11 +76,12 @@ def _over_explicit_axes(call: Call, run: _Run, *inputs: jax.Array) -> Any:
 def _over_auto_axes(call: Call, run: _Run, types: Sequence[Any]) -> Any:
     """The shardings are known only once XLA has propagated them, and calls `partition`."""
     input_labels, result_labels = call.input_labels(types), call.result_labels(types)
+    axes = jax.sharding.get_abstract_mesh() if mesh_of(types).empty else mesh_of(types)
 
     def partition(mesh: Any, inputs: Sequence[Any], _: Any) -> Any:
-        if mesh.empty:  # Devices, but no names for their axes.
-            whole = _compat.replicated(inputs[0].sharding)
-            return mesh, on_one, [whole] * len(result_labels), (whole,) * len(inputs)
+        if mesh.empty:  # It came from `jax.set_mesh` alone, and JAX does not pass that on.
+            inputs = [_compat.on_mesh(x, axes) for x in inputs]
+            mesh = inputs[0].sharding.mesh
         placement = Placement.of(call, inputs)
         return (
             mesh,

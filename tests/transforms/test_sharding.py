@@ -201,3 +201,15 @@ def test_forward_mode_across_a_named_axis_gives_the_way_out():
 
     with pytest.raises(TypeError, match='implementation="xla"'):
         jax.jvp(jax.vmap(function, axis_name="i"), (X,), (X,))
+
+
+def test_a_mesh_that_only_a_constraint_names():
+    def function(implementation):
+        return lambda x, w: OPS["batch_norm"](implementation)(
+            jax.lax.with_sharding_constraint(x, ACTIVATIONS), w
+        )
+
+    with jax.set_mesh(mesh_of("auto")):
+        compiled = jax.jit(grad_of(function("interpret"))).lower(X, W).compile()
+        assert_trees_close(compiled(X, W), jax.jit(grad_of(function("xla")))(X, W))
+    assert {name for name, _ in collectives(compiled)} == {"all-reduce"}
