@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import dispatch, sharding_impls
+from jax._src.core import extend_axis_env_nd
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
@@ -13,6 +14,7 @@ from jax.interpreters import partial_eval
 
 __all__ = [
     "READ_ONLY_REF",
+    "extend_axis_env_nd",
     "late_callback",
     "lowers_with_devices",
     "mosaic_utils",

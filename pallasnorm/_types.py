@@ -1,13 +1,16 @@
 """Types that every layer of the package shares."""
 
 import dataclasses
-from collections.abc import Hashable
-from typing import Literal, NamedTuple
+import math
+from collections.abc import Hashable, Iterable
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
+
+from pallasnorm._compat import extend_axis_env_nd
 
 type Implementation = Literal["pallas", "interpret", "xla"]
 type Axes = int | tuple[int, ...]
@@ -124,19 +127,27 @@ class RotaryOptions:
 class Group:
     """The devices, or the examples of a `vmap`, that share statistics."""
 
-    axis_name: Hashable
-    size: int
+    axis_sizes: tuple[tuple[Hashable, int], ...]
     axis_index_groups: tuple[tuple[int, ...], ...] | None = None
 
+    @classmethod
+    def over(cls, names: Iterable[Hashable], groups: Any = None) -> "Group":
+        return cls(tuple((name, jax.lax.axis_size(name)) for name in names), groups)
+
+    @property
+    def size(self) -> int:
+        groups = self.axis_index_groups
+        return len(groups[0]) if groups else math.prod(size for _, size in self.axis_sizes)
+
     def mean[T](self, values: T) -> T:
-        # Not `pmean`: a backward pass under `vmap` cannot look up the size of the axis. And
-        # `shard_map` takes groups only in a gather.
-        name, groups = self.axis_name, self.axis_index_groups
-        if groups is None:
-            totals = jax.lax.psum(values, name)
-        else:
-            gathered = jax.lax.all_gather(values, name, axis_index_groups=groups)
-            totals = jax.tree.map(lambda each: each.sum(axis=0), gathered)
+        names, groups = tuple(name for name, _ in self.axis_sizes), self.axis_index_groups
+        # JAX may trace the rules of a `custom_vjp` after the `vmap` that named the axis has ended.
+        with extend_axis_env_nd(self.axis_sizes):
+            if groups is None:
+                totals = jax.lax.psum(values, names)
+            else:  # `shard_map` takes groups only in a gather.
+                gathered = jax.lax.all_gather(values, names, axis_index_groups=groups)
+                totals = jax.tree.map(lambda each: each.sum(axis=0), gathered)
         means: T = jax.tree.map(lambda total: total / self.size, totals)
         return means
 

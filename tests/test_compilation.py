@@ -148,15 +148,20 @@ def test_unused_statistics_cost_nothing():
     assert " reduce(" not in compiled.as_text()
 
 
-def test_vmap_launches_the_very_kernels_of_the_unbatched_call():
-    def hashes(function, *shape):
-        traced = jax.jit(h100.with_gradients(function)).trace(array(*shape), array(4096))
-        text = traced.lower(lowering_platforms=("cuda",)).as_text()
-        return re.findall(r'kernel_hash = "(.*?)", module', text)
+def test_vmap_launches_the_very_kernels_of_the_unbatched_call(tmp_path, monkeypatch):
+    def instructions(function, *shape):
+        folder = tmp_path / str(len(shape))
+        folder.mkdir()
+        monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(folder))
+        h100.compile_for_one(h100.with_gradients(function), array(*shape), array(1280))
+        return sorted(
+            re.findall(r"^\s+[a-z@].*;$", path.read_text(), re.MULTILINE)
+            for path in folder.glob("*_norm_*.ptx")
+        )
 
-    mapped = hashes(jax.vmap(pallasnorm.rms_norm, (0, None)), 8, 2048, 4096)
-    assert len(mapped) == 3
-    assert mapped == hashes(pallasnorm.rms_norm, 16384, 4096)
+    mapped = instructions(jax.vmap(pallasnorm.rms_norm, (0, None)), 8, 2048, 1280)
+    assert [len(kernel) > 100 for kernel in mapped] == [True, True]
+    assert mapped == instructions(pallasnorm.rms_norm, 16384, 1280)
 
 
 def test_a_hundred_norms_share_their_kernels():

@@ -108,13 +108,13 @@ def out_dtype(value: Any, x: jax.Array) -> np.dtype:
 def group(axis_name: Any, axis_index_groups: Any) -> Group | None:
     if axis_name is None:
         return None
-    name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+    names = axis_name if isinstance(axis_name, list | tuple) else [axis_name]
     if axis_index_groups is None:
-        return Group(name, jax.lax.axis_size(name))
+        return Group.over(names)
     groups = tuple(tuple(map(int, group)) for group in axis_index_groups)
     if len(set(map(len, groups))) != 1:
         raise ValueError(f"`axis_index_groups` must be groups of one size, but got {groups}.")
-    return Group(name, len(groups[0]), groups)
+    return Group.over(names, groups)
 
 
 def sharded_like(operand: jax.Array, x: jax.Array, shape: Sequence[int]) -> jax.Array:

@@ -132,9 +132,9 @@ def _on_each_device(
     ]
     own = call.replace(results=tuple(in_float32))
     if pooled := placement.axes([label for label in placement.cuts if call.operation.pools(label)]):
-        shares = own.replace(
-            operation=call.operation.across(Group(pooled, lax.axis_size(pooled)))
-        ).in_parts(inputs, run)
+        shares = own.replace(operation=call.operation.across(Group.over(pooled))).in_parts(
+            inputs, run
+        )
     else:
         shares = run(own, inputs)
     return [
