@@ -1,6 +1,6 @@
 """Three small models, each in three variants: on Flax's layers, on ours, and with no norms.
 
-`without` keeps the adds, gates and ReLUs, so no kernel can go below its time.
+`without` keeps the adds, gates and ReLUs, so it shows about the most that a kernel can gain.
 """
 
 from typing import Any, Literal
@@ -85,9 +85,8 @@ class DiT(nn.Module):
             x = _dense(self.width, _attend(q, k, v, causal=False))
             y, h = self._norm(x, h, modulators[2], *modulators[3:5])
             x, gate = _dense(self.width, nn.gelu(_dense(4 * self.width, y))), modulators[5]
-        return self._norm(x, h, gate, *jnp.split(_dense(2 * self.width, conditioning), 2, axis=-1))[
-            0
-        ]
+        shift, scale = jnp.split(_dense(2 * self.width, conditioning), 2, axis=-1)
+        return self._norm(x, h, gate, shift, scale)[0]
 
     def _norm(self, x: jax.Array, h: Any, gate: Any, shift: jax.Array, scale: jax.Array) -> Any:
         if self.variant == "pallasnorm":
@@ -97,9 +96,8 @@ class DiT(nn.Module):
         h = x if h is None else h + gate * x
         if self.variant == "without":
             return h, h
-        return (1 + scale) * nn.LayerNorm(use_bias=False, use_scale=False, dtype=DTYPE)(
-            h
-        ) + shift, h
+        norm = nn.LayerNorm(use_bias=False, use_scale=False, dtype=DTYPE)
+        return (1 + scale) * norm(h) + shift, h
 
 
 class ResNet(nn.Module):
@@ -144,7 +142,7 @@ class Chain(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        for _ in range(0 if self.variant == "without" else 50):
+        for _ in range(50):
             x = (nn if self.variant == "xla" else flax_layers).RMSNorm(dtype=DTYPE)(x)
             x = jax.lax.optimization_barrier(x)
         return x

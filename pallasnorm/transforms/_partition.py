@@ -132,9 +132,8 @@ def _on_each_device(
     ]
     own = call.replace(results=tuple(in_float32))
     if pooled := placement.axes([label for label in placement.cuts if call.operation.pools(label)]):
-        shares = own.replace(operation=call.operation.across(Group.over(pooled))).in_parts(
-            inputs, run
-        )
+        operation = call.operation.across(Group.over(pooled))
+        shares = own.replace(operation=operation).in_parts(inputs, run)
     else:
         shares = run(own, inputs)
     return [
