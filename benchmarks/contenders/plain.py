@@ -13,6 +13,7 @@ class Library:
 
     xp: Any
     cast: Callable[[Any, Any], Any]
+    split: Callable[[Any, list[int], int], Any]
     relu: Callable[[Any], Any]
     rms_norm: Callable[..., Any]
     layer_norm: Callable[..., Any]
@@ -73,8 +74,9 @@ def _rotate(lib: Library, case: Case, constants: dict[str, Any], x: Any) -> Any:
         pairs = x.reshape(*x.shape[:-1], m, 2)
         a, b = pairs[..., 0], pairs[..., 1]
     else:
-        a, b = x[..., :m], x[..., m : 2 * m]
+        # The gradient of a split is one concatenation. That of slices is slower: pads and a sum.
+        a, b, *rest = lib.split(x, [m, 2 * m] if 2 * m < x.shape[-1] else [m], -1)
     turned = [lib.cast(a * cos - b * sin, x.dtype), lib.cast(b * cos + a * sin, x.dtype)]
     if case.op == "rope_pairs":
         return xp.stack(turned, -1).reshape(x.shape)
-    return xp.concat([*turned, x[..., 2 * m :]] if 2 * m < x.shape[-1] else turned, axis=-1)
+    return xp.concat([*turned, *rest], axis=-1)

@@ -5,18 +5,23 @@ from typing import Any
 
 import tokamax
 from absl import flags, logging
+from tokamax._src.ops.normalization.pallas_triton import PallasTritonNormalization
 
 from benchmarks.cases import EPSILON, Case
 
 flags.FLAGS.mark_as_parsed()  # Or Tokamax would parse our command line.
 logging.set_verbosity(logging.ERROR)  # It warns of each shape that it has not tuned.
 
+# By default its forward pass overwrites x. The benchmark keeps x, so XLA would first copy it: the
+# clock does not see a copy, and the kernel would find its input in L2.
+_KERNEL = PallasTritonNormalization(input_output_alias=False)
+
 
 def build(case: Case) -> Callable[..., Any] | None:
     def norm(_: Any, x: Any, weight: Any, bias: Any = None) -> Any:
         centred = case.op == "ln"
         return tokamax.layer_norm(
-            x, weight, bias, epsilon=EPSILON, subtract_mean=centred, implementation="triton"
+            x, weight, bias, epsilon=EPSILON, subtract_mean=centred, implementation=[_KERNEL]
         )
 
     return norm if case.op in ("rms", "ln") else None

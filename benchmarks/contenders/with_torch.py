@@ -19,6 +19,7 @@ def _batch_norm(x: Any, weight: Any, bias: Any, axis: int) -> Any:
 _LIBRARY = plain.Library(
     torch,
     lambda x, dtype: x.to(dtype),
+    torch.tensor_split,
     torch.relu,
     lambda x, weight: functional.rms_norm(x, x.shape[-1:], weight, EPSILON),
     lambda x, *affine: functional.layer_norm(x, x.shape[-1:], *affine, eps=EPSILON),

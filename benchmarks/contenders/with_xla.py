@@ -26,5 +26,7 @@ def _batch_norm(x: Any, weight: Any, bias: Any, axis: int) -> Any:
 
 
 def build(case: Case) -> Callable[..., Any]:
-    library = plain.Library(jnp, jnp.astype, nn.relu, _rms_norm, _layer_norm, _batch_norm)
+    library = plain.Library(
+        jnp, jnp.astype, jnp.split, nn.relu, _rms_norm, _layer_norm, _batch_norm
+    )
     return functools.partial(plain.apply, library, case)
