@@ -21,6 +21,7 @@ from benchmarks.models import Variant
 # Each column's model, and the implementation that runs our ops in it.
 COLUMNS: dict[str, tuple[Variant, Any]] = {
     "XLA": ("xla", None),
+    "default": ("pallasnorm", None),
     "kernels": ("pallasnorm", "pallas"),
     "reference": ("pallasnorm", "xla"),
     "without": ("without", None),
@@ -36,7 +37,7 @@ class Step:
 
     @property
     def columns(self) -> list[str]:
-        return [name for name in COLUMNS if name != ("reference" if self.trains else "without")]
+        return ["XLA", "default", *(["without"] if self.trains else ["kernels", "reference"])]
 
 
 STEPS = {
@@ -104,8 +105,8 @@ def measure(prepared: dict[str, tuple[Any, Any]]) -> dict[str, float]:
 def row(name: str, prepared: dict[str, tuple[Any, Any]]) -> str:
     ms = measure(prepared)
     cells = [name, *(f"{ms[column]:.3f}" if column in ms else "" for column in COLUMNS)]
-    cells.append(f"{ms['XLA'] / ms['kernels']:.3f}")
-    for column in ("XLA", "kernels"):
+    cells.append(f"{ms['XLA'] / ms['default']:.3f}")
+    for column in ("XLA", "default"):
         cells.append(str(prepared[column][0].memory_analysis().temp_size_in_bytes >> 20))
     return f"| {' | '.join(cells)} |"
 
@@ -118,7 +119,7 @@ def main() -> None:
         parser.error("the benchmark needs an NVIDIA GPU, and JAX finds none")
 
     rows = [row(name, prepare(STEPS[name])) for name in tqdm(names)]
-    header = ["step", *(f"{c}, ms" for c in COLUMNS), "speed-up", "XLA, MiB", "kernels, MiB"]
+    header = ["step", *(f"{c}, ms" for c in COLUMNS), "speed-up", "XLA, MiB", "default, MiB"]
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}\n")
     print(f"| {' | '.join(header)} |", "| --- " * len(header) + "|", *rows, sep="\n")
 

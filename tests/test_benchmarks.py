@@ -94,4 +94,4 @@ def test_a_step_is_timed_in_each_column(monkeypatch):
     prepared = steps.prepare(steps.Step(steps.models.Chain, (2, 8), trains=False))
     _, name, *times, without, _, _, _, _ = steps.row("chain", prepared).split("|")
     assert (name.strip(), without.strip()) == ("chain", "")
-    assert [float(time) > 0 for time in times] == [True] * 3
+    assert [float(time) > 0 for time in times] == [True] * 4
