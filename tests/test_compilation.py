@@ -99,6 +99,8 @@ COMMON = {
         f"layer {width}": row_norm(layer_norm, 16384, width)
         for width in (768, 1024, 4096, 16384, 32768)
     },
+    "odd": row_norm(layer_norm, 16384, 1001),
+    "odd and wide": row_norm(layer_norm, 4096, 32767),
     "float32": row_norm(layer_norm, 4096, 8192, F32),
     "gate_ada": (gate_ada, array(4, 4096, 3072), array(4, 1, 3072)),
     "qk norm": (qk_norm, array(4, 4096, 32, 128), array(128)),

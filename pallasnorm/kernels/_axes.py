@@ -44,10 +44,9 @@ def replace[T](values: Iterable[T], axis: int, value: T) -> tuple[T, ...]:
     return tuple(value if i == axis else old for i, old in enumerate(values))
 
 
-def plane(ref: Any, index: Sequence[Any], axis: int) -> Any:
-    """The view of `ref` along `axis` and its last axis, at `index` on the others if it has them."""
-    at = [0 if size == 1 else i for size, i in zip(ref.shape[:-1], index, strict=True)]
-    return ref.at[replace(at, axis, slice(None))]
+def broadcast_index(ref: Any, index: Iterable[Any]) -> tuple[Any, ...]:
+    """`index` on the first axes of `ref`, but 0 on those along which it broadcasts."""
+    return tuple(0 if size == 1 else i for size, i in zip(ref.shape, index, strict=False))
 
 
 def unravel(index: jax.Array, sizes: Sequence[int]) -> tuple[jax.Array, ...]:

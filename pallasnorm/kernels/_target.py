@@ -3,6 +3,9 @@
 import dataclasses
 from typing import Any
 
+# About what a card reads in one round trip to DRAM.
+_PREFETCH_BYTES = 3 << 20
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Target:
@@ -21,6 +24,20 @@ class Target:
     hopper: bool = True
     warpgroups: bool = True
     interpret: bool = False
+
+    def blocks_ahead(self, block_bytes: int, total_bytes: int) -> int:
+        """For how much later a block each one prefetches; 0 for a launch too short to gain.
+
+        That block then waits for L2 and not for DRAM, so few blocks an SM are enough.
+        """
+        return -(-_PREFETCH_BYTES // block_bytes) if total_bytes > 4 * _PREFETCH_BYTES else 0
+
+    def cluster_sizes(self, *sizes: int) -> list[int]:
+        """Those of `sizes` that the card can launch. Past 8 it takes a whole data-centre card."""
+        largest = 8 if self.hopper and self.warpgroups else 1
+        if largest > 1 and self.multiprocessors >= 100 and self.shared_bytes > 200 * 1024:
+            largest = 16
+        return [size for size in sizes if size <= largest]
 
     def clusters(self, size: int) -> int:
         """How many clusters surely run at once, at one block an SM.

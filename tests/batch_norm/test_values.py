@@ -120,8 +120,21 @@ def test_short_vectors_run_as_columns(shape, axis, monkeypatch):
         sweep.Sweep, "begin", lambda s, **k: seen.add(s.geometry.copies) or begin(s, **k)
     )
     monkeypatch.setattr(tiling, "_LARGE_BYTES", 0)
-    check_shape(shape, "interpret", axis=axis, activation="relu")
+    check_shape(shape, "interpret", BF16, axis=axis, activation="relu")
     assert max(seen) > 1
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("axis", [1, -1])
+def test_a_block_for_each_patch(axis, inference, kernels, monkeypatch):
+    """What a pass with no sums does on inputs too large for the oracle."""
+    seen, begin = [], sweep.Sweep.begin
+    monkeypatch.setattr(sweep.Sweep, "begin", lambda s, **k: seen.append(s.tiling) or begin(s, **k))
+    monkeypatch.setattr(tiling, "_HUGE_BYTES", 0)
+    monkeypatch.setattr(tiling, "fused", lambda *_: None)
+    shape = (35, 2, 136) if axis == 1 else (1100, 8)
+    check_shape(shape, kernels, BF16, axis=axis, activation="relu", inference=inference)
+    assert any(used.steps == 1 < used.splits and used.warpgroups == 1 for used in seen)
 
 
 def strategy(geometry, tiling):
@@ -138,7 +151,7 @@ def strategy(geometry, tiling):
     ("wanted", "shape", "axis", "card"),
     [
         ("split strips", (600, 16), -1, {"multiprocessors": 2, "shared_bytes": 29 << 10}),
-        ("split planes", (9, 1, 1000), 1, {"multiprocessors": 2, "shared_bytes": 29 << 10}),
+        ("split planes", (9, 1, 1000), 1, {"multiprocessors": 2, "shared_bytes": 17 << 10}),
         (
             "planes read again",
             (25, 1, 1024),
@@ -177,6 +190,8 @@ def test_strategies_have_no_races(wanted, shape, axis, card, interpret_as, monke
         ((512, 128, 2, 2), 1),
         ((100, 16, 64, 64), 1),
         ((32, 200, 28, 28), 1),
+        ((50, 8, 160, 160), 1),
+        ((100, 500, 14, 14), 1),
         ((37, 31, 13, 14), 1),
         ((16, 112, 112, 3), -1),
         ((16, 56, 56, 64), -1),

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import pallasnorm
+from pallasnorm.kernels._simt import ring
 from tests.row_norm.common import bits, check, operands
 from tests.support import oracle
 from tests.support.checks import BF16, F16, F32, assert_close, normal, run, run_with_gradients
@@ -81,11 +82,30 @@ def test_a_nan_stays_in_its_row(implementation):
         assert np.isnan(array).sum(axis=1).tolist() == [0, 0, 64, 0]
 
 
-@pytest.mark.parametrize("width", [200, pytest.param(16384, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_an_unaligned_row_takes_nothing_from_its_neighbours(dtype, kernels, monkeypatch):
+    """Its copy starts in the row before, and ends in the row after."""
+    realigned, fill = [], ring.RealigningRing.fill
+
+    def spy(self, step, ref, place):
+        realigned.append(ref.shape)
+        fill(self, step, ref, place)
+
+    monkeypatch.setattr(ring.RealigningRing, "fill", spy)
+    shape = (41, 333) if kernels == "interpret" else (1203, 8201)
+    arrays = operands(shape, dtype)
+    arrays["x"][1::3] = np.nan
+    y, gradients = check("layer_norm", arrays, kernels)
+    for array in (y, gradients["x"]):
+        assert np.isnan(oracle.f64(array)).any(axis=1).nonzero()[0].tolist() == [
+            *range(1, shape[0], 3)
+        ]
+    assert shape in realigned
+
+
+@pytest.mark.parametrize("width", [200, 1001, 8191, 16384])
 def test_a_row_does_not_depend_on_its_batch(width, kernels):
-    if kernels == "interpret" and width > 200:
-        width = 1001
-    x = normal("x", (50 if kernels == "interpret" else 4096, width), BF16)
+    x = normal("x", (max(20_000 // width, 10) if kernels == "interpret" else 4096, width), BF16)
     norm = functools.partial(pallasnorm.layer_norm, out_dtype=F32, implementation=kernels)
     assert bits(norm(x)[-1]) == bits(norm(x[-1:]))
 

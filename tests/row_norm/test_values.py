@@ -164,6 +164,14 @@ def test_wide_mixtures(eighths, data):
     check(op, arrays, "pallas", **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(3, 2001, 131), (2, 701, 1502), (3, 301, 4099), (2, 99, 20001)])
+def test_unaligned_fused_rows(shape):
+    per_sample, per_position = (shape[0], 1, shape[2]), (1, *shape[1:])
+    others = {"residual": (shape, F32), "weight": per_sample, "bias": per_position, "gate": shape}
+    check("add_layer_norm", operands(shape, F16, **others), "pallas")
+
+
 WIDTHS = [
     1,
     2,
@@ -218,14 +226,22 @@ def test_many_and_few_samples(shape):
     check("add_layer_norm", arrays, "pallas")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(100, 77, 1152), (9, 301, 3072), (50, 203, 1001)])
+def test_a_block_keeps_its_modulators_for_several_tiles(shape):
+    each = (shape[0], 1, shape[2])
+    check("ada_layer_norm", operands(shape, BF16, scale=each, shift=each), "pallas")
+
+
 @pytest.mark.parametrize(
     ("op", "shape", "dtype"),
     [
         ("layer_norm", (23, 520), F32),
         ("rms_norm", (5, 6144), BF16),
         ("layer_norm", (5, 16400), BF16),
+        ("rms_norm", (5, 8201), BF16),
     ],
-    ids=["teams in a block", "warpgroups in a team", "cluster"],
+    ids=["teams in a block", "warpgroups in a team", "cluster", "unaligned rows"],
 )
 def test_teams_have_no_races(op, shape, dtype, interpret_as):
     interpret_as(multiprocessors=2)

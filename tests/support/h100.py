@@ -28,7 +28,7 @@ def kernel_names(function, *args):
 
 
 def compile_for_one(function, *args):
-    sharding = jax.sharding.SingleDeviceSharding(devices()[0])
+    sharding = jax.sharding.make_single_device_sharding(devices()[0])
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     return jax.jit(function).lower(*types).compile()
 

@@ -42,7 +42,7 @@ class Launcher:
                 for name, x in operands.items()
             }
         )
-        tiling = tilings.split(seen, operands, outputs, self.target)
+        tiling = tilings.split(seen, operands, outputs, self.target, sums=bool(parts))
         wanted = {name: seen.output(name, x.dtype) for name, x in outputs.items()}
         wanted |= dict.fromkeys(parts, seen.output("part", jnp.float32, tiling.splits))
         computed = self(seen, operands, wanted, tiling)

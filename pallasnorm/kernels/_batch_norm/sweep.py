@@ -48,12 +48,14 @@ class Sweep:
 
     def begin(self, *, backwards: bool = False, again: bool = False) -> "Pass":
         """Starts fetching for a pass. With `again`, the ring holds the end of an earlier one."""
-        tiling = self.tiling
+        tiling, sweep = self.tiling, self
+        if backwards and tiling.steps == 1:  # With no loop, it is the blocks that go backwards.
+            sweep = dataclasses.replace(self, split=tiling.splits - 1 - self.split)
 
         def locate(step: Index) -> dict[tuple[str, int], tuple[Ref, Place]]:
             return {
                 (name, i): (self._plane(ref), place)
-                for i, place in enumerate(self.places(step))
+                for i, place in enumerate(sweep.places(step))
                 for name, ref in self.operands_gmem.items()
                 if name in STREAMED
             }
@@ -68,7 +70,7 @@ class Sweep:
             resident=tiling.stages if again else 0,
         )
         stream.prime()
-        return Pass(self, stream)
+        return Pass(sweep, stream)
 
     def places(self, step: Index) -> list[Place]:
         """This warpgroup's patch in a step. Those of all the slab's warpgroups are neighbours."""
@@ -135,8 +137,7 @@ class Sweep:
         return self.tile.spread(value.sum(axis=1)) if self.geometry.planar else value
 
     def _of_batch(self, ref: Ref) -> Ref:
-        index = [0 if size == 1 else i for size, i in zip(ref.shape, self.batch, strict=False)]
-        return ref.at[*index, ...]
+        return ref.at[*_axes.broadcast_index(ref, self.batch), ...]
 
     def _plane(self, ref: Ref) -> Ref:
         ref = self._of_batch(ref)

@@ -20,8 +20,11 @@ _BYTES_IN_FLIGHT = 32 * 1024
 _SMALL_BYTES = 16 * 1024
 # From here on, a few more small launches are lost in a pass's time.
 _LARGE_BYTES = 16 << 20
+# From here on, a block for each patch beats a loop, by up to 5%. It starts more slowly.
+_HUGE_BYTES = 64 << 20
 # Shared memory for the sums, and for what the driver keeps.
-_RESERVED_BYTES = 28 * 1024
+_RESERVED_BYTES, _PLANAR_RESERVED_BYTES = 28 * 1024, 8 * 1024
+_MAX_PATCH = 8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,47 +67,55 @@ def obstacle(options: BatchNormOptions, x: jax.Array) -> str | None:
 
 def fused(geometry: Geometry, operands: Arrays, outputs: Shapes, target: Target) -> Tiling | None:
     """A tiling in which one team has all of a slab, if that beats a launch for each pass."""
-    if rows_side_by_side(geometry, operands, outputs):
+    vector = _vector(geometry, operands, outputs)
+    # Planes gain more from one read than from whole vectors, unless they move two bytes at a time.
+    has_runs = geometry.planar and vector * operands["x"].dtype.itemsize > 2
+    if not has_runs and rows_side_by_side(geometry, operands, outputs):
         return None
     rule = _fused_planes if geometry.planar else _fused_strips
-    sizes = (1, 2, 3, 4, 8) if target.hopper and target.warpgroups else (1,)
-    return rule(
-        geometry, _vector(geometry, operands, outputs), _value_bytes(operands), sizes, target
-    )
+    return rule(geometry, vector, operands, target)
 
 
 def _fused_planes(
-    geometry: Geometry, vector: int, value_bytes: int, sizes: tuple[int, ...], target: Target
+    geometry: Geometry, vector: int, operands: Arrays, target: Target
 ) -> Tiling | None:
     tile, teams = _planar_tile(geometry, vector), math.prod(geometry.batch) * geometry.channels
+    value_bytes, access_bytes = _value_bytes(operands), vector * operands["x"].dtype.itemsize
     slab_bytes = math.prod(geometry.patches(tile)) * LANES * vector * value_bytes
     # At least two blocks an SM: while one waits for its team's sums, another moves data.
-    capacity = (target.shared_bytes - _RESERVED_BYTES) // 2
+    capacity = target.shared_bytes // 2 - _PLANAR_RESERVED_BYTES
+    # More blocks still, where there is more to hide: short accesses, or two rounds of sums.
+    measures = "mean" not in operands
+    share = 1 / 3 if access_bytes == 4 else 1 / 2 if measures else 2 / 3
 
     def is_enough(size: int) -> bool:
         if 2 * teams * size <= target.multiprocessors:
             return slab_bytes <= size * _SMALL_BYTES
-        return slab_bytes <= size * capacity * 2 // 3 or vector == 1
+        return slab_bytes <= size * capacity * share or access_bytes == 2
 
-    cluster = min(filter(is_enough, {*sizes} - {3}), default=sizes[-1])
+    sizes = target.cluster_sizes(1, 2, 4, 8, 16)
+    cluster = next(filter(is_enough, sizes), sizes[-1])
     # What the ring cannot hold is read again, from L2 as far as the slabs in flight fit there.
     fills_card = 4 * teams * cluster > 3 * target.multiprocessors
-    if slab_bytes > cluster * capacity * (5 if fills_card else 1):
+    if slab_bytes > cluster * capacity * (3 if fills_card else 1):
         return None
-    if teams * cluster > 4 * target.multiprocessors and slab_bytes <= cluster * capacity * 2 // 3:
-        target = dataclasses.replace(target, warpgroups=False)  # Three small blocks an SM.
-    return _tiling(geometry, tile, value_bytes, target, cluster=cluster, capacity=capacity)
+    if fills_card and measures and access_bytes == 16 and slab_bytes <= cluster * capacity:
+        target = dataclasses.replace(target, warpgroups=False)  # For the registers of more blocks.
+    tiling = _tiling(geometry, tile, value_bytes, target, cluster=cluster, capacity=capacity)
+    # A block loads for only part of its life, so it fills its whole ring at once.
+    return dataclasses.replace(tiling, ahead=tiling.stages - (tiling.stages < tiling.steps))
 
 
 def _fused_strips(
-    geometry: Geometry, vector: int, value_bytes: int, sizes: tuple[int, ...], target: Target
+    geometry: Geometry, vector: int, operands: Arrays, target: Target
 ) -> Tiling | None:
     """Narrow strips of every row waste DRAM bandwidth. They pay if x fits the chip in one wave."""
+    value_bytes = _value_bytes(operands)
     narrowest = min(16 if vector > 4 else 8, geometry.channels)
     tiles = [Tile(1 << bit, 1, vector) for bit in range(6) if narrowest <= vector << bit <= 64]
     block_bytes = {
         (tile, size): max(geometry.height * tile.columns * value_bytes / size, _SMALL_BYTES)
-        for size in sizes
+        for size in target.cluster_sizes(1, 2, 3, 4, 8)
         for tile in tiles
         if math.prod(geometry.batch) * geometry.slabs(tile) <= target.clusters(size)
     }
@@ -132,13 +143,24 @@ def rows_side_by_side(geometry: Geometry, operands: Arrays, outputs: Shapes) -> 
     return rows if gains else None
 
 
-def split(geometry: Geometry, operands: Arrays, outputs: Shapes, target: Target) -> Tiling:
-    """A tiling for one pass, with each slab shared among enough blocks to fill the card."""
+def split(
+    geometry: Geometry, operands: Arrays, outputs: Shapes, target: Target, *, sums: bool
+) -> Tiling:
+    """A tiling for one pass, with each slab shared among enough blocks to fill the card.
+
+    With `sums`, each block writes a partial sum, so there must be few.
+    """
     vector = _vector(geometry, operands, outputs)
     tile = (
         _planar_tile(geometry, vector) if geometry.planar else _strip_tile(geometry, vector, target)
     )
-    slabs = math.prod(geometry.batch) * geometry.slabs(tile)
+    slabs, value_bytes = math.prod(geometry.batch) * geometry.slabs(tile), _value_bytes(operands)
+    if not sums and vector > 2 and operands["x"].nbytes >= _HUGE_BYTES:
+        patch = min(_patches(geometry, _MAX_PATCH), key=lambda p: _work(geometry, tile, p, 1))
+        splits = math.prod(geometry.patches(tile, patch))
+        return Tiling(
+            tile=tile, patch=patch, warpgroups=1, splits=splits, steps=1, stages=1, ahead=1
+        )
     most = cdiv(math.prod(geometry.patches(tile)), 4)
     blocks = target.multiprocessors * (1 if vector > 2 else 2)
 
@@ -147,7 +169,7 @@ def split(geometry: Geometry, operands: Arrays, outputs: Shapes, target: Target)
 
     counts = [min(max(waves * blocks // slabs, 1), most) for waves in (1, 2, 4, 8)]
     splits = min(counts, key=idle_share)
-    return _tiling(geometry, tile, _value_bytes(operands), target, splits=splits)
+    return _tiling(geometry, tile, value_bytes, target, splits=splits)
 
 
 def joining(geometry: Geometry) -> Tiling:
@@ -173,25 +195,31 @@ def _tiling(
     lane_bytes = tile.vector * value_bytes
     members = warpgroups * cluster * splits
 
-    def steps(patch: tuple[int, int]) -> int:
-        return cdiv(math.prod(geometry.patches(tile, patch)), members)
-
-    # A step costs about as much as one more tile.
-    counts = range(1, min(max(96 // lane_bytes, 1), 8) + 1)
-    patches = [(n, 1) for n in counts] + [(1, n) for n in counts if geometry.planar]
-    patch = min(patches, key=lambda patch: steps(patch) * (math.prod(patch) + 1))
+    patches = _patches(geometry, min(max(96 // lane_bytes, 1), _MAX_PATCH))
+    patch = min(patches, key=lambda patch: _work(geometry, tile, patch, members))
+    steps = cdiv(math.prod(geometry.patches(tile, patch)), members)
     step_bytes = lane_bytes * math.prod(patch) * LANES * warpgroups
-    ahead = min(cdiv(_BYTES_IN_FLIGHT, step_bytes), steps(patch), 4)
+    ahead = min(cdiv(_BYTES_IN_FLIGHT, step_bytes), steps, 4)
     return Tiling(
         tile=tile,
         patch=patch,
         warpgroups=warpgroups,
         cluster=cluster,
         splits=splits,
-        steps=steps(patch),
-        stages=min(max(capacity // step_bytes, ahead + 1), steps(patch)),
+        steps=steps,
+        stages=min(max(capacity // step_bytes, ahead + 1), steps),
         ahead=ahead,
     )
+
+
+def _patches(geometry: Geometry, most: int) -> list[tuple[int, int]]:
+    counts = range(1, most + 1)
+    return [(n, 1) for n in counts] + [(1, n) for n in counts if geometry.planar]
+
+
+def _work(geometry: Geometry, tile: Tile, patch: tuple[int, int], members: int) -> int:
+    """What each of `members` warpgroups does. A step costs about as much as one more tile."""
+    return cdiv(math.prod(geometry.patches(tile, patch)), members) * (math.prod(patch) + 1)
 
 
 def _planar_tile(geometry: Geometry, vector: int) -> Tile:

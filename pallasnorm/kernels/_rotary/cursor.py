@@ -1,14 +1,14 @@
 """A block's place in the operands of a rotary op."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallasnorm._types import RotaryOptions
+from pallasnorm.kernels import _axes
 from pallasnorm.kernels._rotary.tiling import Axis, Tiling, axes_of
 from pallasnorm.kernels._simt import Index, Machine, Place, Ref, Tile
 
@@ -28,7 +28,13 @@ class Cursor:
     options: RotaryOptions
     tiling: Tiling
     refs: dict[str, Ref]
-    index: dict[Axis, Index]
+    index: Mapping[Axis, Index]
+
+    def of_block(self, block: jax.Array) -> "Cursor":
+        """Where a block of the grid starts."""
+        blocks = self.tiling.blocks
+        index = dict(zip(blocks, _axes.unravel(block, list(blocks.values())), strict=True))
+        return dataclasses.replace(self, index=index)
 
     @property
     def tiles(self) -> list[Tile]:
@@ -85,9 +91,7 @@ class Cursor:
         """The `(rows, channels)` plane of `ref` in which the tile lies."""
         axes = axes_of(self.options, name, ref)
         row_axis = "r" if "r" in axes else self.tiling.row_axis
-        index: list[Any] = [
-            0 if n == 1 else self.index.get(a) for a, n in zip(axes, ref.shape, strict=False)
-        ]
+        index = list(_axes.broadcast_index(ref, map(self.index.get, axes)))
         if row_axis in axes:
             index[axes.index(row_axis)] = slice(None)
         else:
@@ -122,7 +126,7 @@ class Cursor:
         height = self.tiling.sizes[self.tiling.row_axis]
         if view.shape[0] < height:
             return tile.at(self._rows * 0, row_limit=1)
-        return tile.at(self._rows, row_limit=-(-height // tile.rows) * tile.rows)
+        return tile.at(self._rows, row_limit=_axes.cdiv(height, tile.rows) * tile.rows)
 
     def _load(self, view: Ref, tile: Tile, picked: jax.Array | None = None) -> jax.Array:
         place = self._place(view, tile)

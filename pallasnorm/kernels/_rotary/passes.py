@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from pallasnorm._types import PADDING, Arrays, RotaryOptions, Shapes
-from pallasnorm.kernels import _axes, _partial_sums, _simt
+from pallasnorm.kernels import _partial_sums, _simt
 from pallasnorm.kernels._rotary import tiling as tilings
 from pallasnorm.kernels._rotary.cursor import Cursor, Parts
 from pallasnorm.kernels._rotary.tiling import Tiling
@@ -93,16 +94,11 @@ def _launch(
     name: str,
     scratch: Any = None,
 ) -> Arrays:
-    blocks = tiling.blocks
-
     def kernel(machine: Machine, operands_gmem: Any, outputs_gmem: Any, scratch_smem: Any) -> None:
-        position = _axes.unravel(machine.block, list(blocks.values()))
-        first = Cursor(
-            machine, options, tiling, operands_gmem, dict(zip(blocks, position, strict=True))
-        )
+        first = Cursor(machine, options, tiling, operands_gmem, {}).of_block(machine.block)
         body(first, outputs_gmem, scratch_smem)
 
-    grid = Grid(blocks=math.prod(blocks.values()))
+    grid = Grid(blocks=math.prod(tiling.blocks.values()))
     computed: Arrays = _simt.launch(
         kernel, operands, outputs, grid=grid, target=target, name=name, scratch=scratch
     )
@@ -141,15 +137,23 @@ def _fold[T](
     state: T,
 ) -> T:
     """Calls `visit` with each of the block's tiles of the operands in `streamed`."""
-    tiling = first.tiling
+    tiling, machine = first.tiling, first.machine
+
+    def prefetch(start: Cursor, step: Index) -> None:
+        for i, name in itertools.product(range(tiling.unroll), streamed):
+            start.nth(step * tiling.unroll + i).prefetch(name)
+
+    def prefetch_for_later_block() -> None:
+        block = lax.min(machine.block + tiling.blocks_ahead, machine.grid.blocks - 1)
+        prefetch(first.of_block(block), 0)
 
     def advance(step: Index, held: _Held | None, state: T) -> T:
         cursors = [first.nth(step * tiling.unroll + i) for i in range(tiling.unroll)]
         loaded = [{name: at.load_heads(name) for name in streamed} for at in cursors]
         if tiling.steps > 1:
-            following = lax.min(step + 1, tiling.steps - 1) * tiling.unroll
-            for i, name in itertools.product(range(tiling.unroll), streamed):
-                first.nth(following + i).prefetch(name)
+            prefetch(first, lax.min(step + 1, tiling.steps - 1))
+        if tiling.blocks_ahead:
+            pl.when(step == tiling.steps - 1)(prefetch_for_later_block)
         held = held or _hold(first)  # After the loads, so that they hide its latency.
         for at, heads in zip(cursors, loaded, strict=True):
             state = visit(at, held, heads, state)

@@ -11,6 +11,7 @@ from pallasnorm.kernels._target import Target
 
 MAX_HEAD_SIZE = 1024
 MAX_HEADS = 2**31 - 2**24
+_HEADS = ("x", "y", "d_y")
 
 type Axis = int | str
 """A batch axis by its number, or one of the op's by its letter."""
@@ -36,6 +37,7 @@ class Tiling:
       reuse_axis: An axis along which the angles stay the same, if there is one.
       unroll: Tiles along `reuse_axis` that a block loads at once.
       steps: How many times it does so.
+      blocks_ahead: In its last step, it prefetches the first tiles of the block this much later.
     """
 
     sizes: dict[Axis, int]
@@ -45,6 +47,7 @@ class Tiling:
     reuse_axis: Axis | None = None
     unroll: int = 1
     steps: int = 1
+    blocks_ahead: int = 0
 
     @property
     def blocks(self) -> dict[Axis, int]:
@@ -80,7 +83,7 @@ def axes_of(options: RotaryOptions, name: str, array: Any) -> tuple[Axis, ...]:
 
 def choose(options: RotaryOptions, operands: Arrays, results: Shapes, target: Target) -> Tiling:
     arrays: list[tuple[str, Any]] = [*operands.items(), *results.items()]
-    heads = [(name, x) for name, x in arrays if name in ("x", "y", "d_y")]
+    heads = [(name, x) for name, x in arrays if name in _HEADS]
 
     def varying(*names: str) -> dict[Axis, int]:
         return {
@@ -106,8 +109,6 @@ def choose(options: RotaryOptions, operands: Arrays, results: Shapes, target: Ta
     def reusable(tiling: Tiling) -> int:
         return max((tiling.tiles[axis] for axis in free if axis not in angle_axes), default=1)
 
-    reuse = _reuse(options, operands, results)
-
     def cost(tiling: Tiling) -> tuple[float, ...]:
         axis = tiling.row_axis
         padding = tiling.tiles[axis] * tiling.pairs.rows / sizes[axis]
@@ -117,16 +118,21 @@ def choose(options: RotaryOptions, operands: Arrays, results: Shapes, target: Ta
 
     # In order of preference: rows that are neighbours in memory gain 3%.
     tiling = min((along(axis, size) for axis in reversed(free) for size in (16, 8)), key=cost)
-    if reusable(tiling) == 1:
-        return tiling
-    axis = max((a for a in reversed(free) if a not in angle_axes), key=lambda a: tiling.tiles[a])
-    # Reuse only once there are blocks enough for every SM.
-    spare = max(math.prod(tiling.tiles.values()) // (4 * target.multiprocessors), 1)
-    elements = sum(span.tile.elements for span in tiling.spans) * max(len(heads) - 1, 1)
-    at_once = 32 if options.epsilon is not None and "y" in results else 64  # For registers.
-    unroll = _divisor(tiling.tiles[axis], min(spare, reuse, max(at_once // elements, 1)))
-    steps = _divisor(tiling.tiles[axis] // unroll, max(min(spare, reuse) // unroll, 1))
-    return dataclasses.replace(tiling, reuse_axis=axis, unroll=unroll, steps=steps)
+    if reusable(tiling) > 1:
+        axis = max((a for a in reversed(free) if a not in angle_axes), key=tiling.tiles.__getitem__)
+        # Reuse only once there are blocks enough for every SM.
+        spare = max(math.prod(tiling.tiles.values()) // (4 * target.multiprocessors), 1)
+        reuse = min(spare, _reuse(options, operands, results))
+        elements = sum(span.tile.elements for span in tiling.spans) * max(len(heads) - 1, 1)
+        at_once = 32 if options.epsilon is not None and "y" in results else 64  # For registers.
+        unroll = _divisor(tiling.tiles[axis], min(reuse, max(at_once // elements, 1)))
+        steps = _divisor(tiling.tiles[axis] // unroll, max(reuse // unroll, 1))
+        tiling = dataclasses.replace(tiling, reuse_axis=axis, unroll=unroll, steps=steps)
+
+    head_bytes = sum(x.shape[-1] * x.dtype.itemsize for n, x in operands.items() if n in _HEADS)
+    step_bytes = head_bytes * tiling.pairs.rows * tiling.unroll
+    ahead = target.blocks_ahead(step_bytes, head_bytes * math.prod(sizes.values()))
+    return dataclasses.replace(tiling, blocks_ahead=ahead)
 
 
 def _reuse(options: RotaryOptions, operands: Arrays, results: Shapes) -> int:
@@ -134,7 +140,7 @@ def _reuse(options: RotaryOptions, operands: Arrays, results: Shapes) -> int:
     if "weight" in results:
         return 32  # Each block writes a partial row.
     if "cos" not in operands:
-        return 4 if options.y_dtype.itemsize == 2 else 8  # Fast or exact sines.
+        return 2 if options.y_dtype.itemsize == 2 else 8  # Fast or exact sines.
     is_light = operands["cos"].shape[-1] * operands["cos"].dtype.itemsize <= 2 * options.rotary_dim
     return 2 if is_light and options.epsilon is None else 4
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from pallasnorm._types import Arrays, RowNormOptions, Shapes
 from pallasnorm.kernels import _axes, _partial_sums
-from pallasnorm.kernels._row_norm import tiling as tilings
+from pallasnorm.kernels._row_norm import backward_tiling
 from pallasnorm.kernels._row_norm.cursor import Cursor
 from pallasnorm.kernels._row_norm.walk import Walk, launch
 from pallasnorm.kernels._simt import Ref
@@ -52,7 +52,7 @@ def _launch(
 ) -> Arrays:
     shape = _axes.full_shape(operands)
     summed = [name for name, result in results.items() if result.shape[:-1] != shape[:-1]]
-    tiling = tilings.for_backward(operands, results, len(summed), axis, target)
+    tiling = backward_tiling.choose(operands, results, len(summed), axis, target)
     partial = jax.ShapeDtypeStruct((*tiling.blocks(shape), shape[-1]), jnp.float32)
     unfinished = {name: results[name] for name in summed if results[name].shape != partial.shape}
 

@@ -39,7 +39,8 @@ class Cursor:
 
     def view(self, ref: Ref) -> Ref:
         """The `(rows, columns)` plane of `ref` in which the tile lies."""
-        return _axes.plane(ref, self.index, self.tiling.axis)
+        index = _axes.broadcast_index(ref, self.index)
+        return ref.at[_axes.replace(index, self.tiling.axis, slice(None))]
 
     def locate(self, ref: Ref) -> tuple[Ref, Place]:
         """Where the tile lies in an operand. If a row has one value, all its lanes read that."""

@@ -6,7 +6,7 @@ from jax import lax
 
 from pallasnorm._types import Arrays, RowNormOptions, Shapes
 from pallasnorm.kernels import _axes
-from pallasnorm.kernels._row_norm import tiling as tilings
+from pallasnorm.kernels._row_norm import forward_tiling
 from pallasnorm.kernels._row_norm.cursor import Cursor
 from pallasnorm.kernels._row_norm.walk import Walk, launch
 from pallasnorm.kernels._simt import Ref
@@ -25,7 +25,7 @@ def forward(options: RowNormOptions, inputs: Arrays, results: Shapes, target: Ta
         walk.fold(lambda at, values, _: _normalise(options, at, values, outputs_gmem), None)
 
     operands, outputs = _axes.merge_leading(inputs, results)
-    tiling = tilings.for_forward(options, operands, target)
+    tiling = forward_tiling.choose(options, operands, target)
     name = "layer_norm_forward" if options.centred else "rms_norm_forward"
     computed = launch(body, operands, outputs, tiling, target, name=name)
     return {name: computed[name].reshape(result.shape) for name, result in results.items()}

@@ -68,7 +68,6 @@ class Walk:
         return {n: self.first.widen(self.operands_gmem[n], value) for n, value in loaded.items()}
 
     def _prefetch_for_later_block(self) -> None:
-        """That block then waits for L2 and not for DRAM, so few blocks an SM are enough."""
         first, tiling, machine = self.first, self.first.tiling, self.first.machine
         if not tiling.blocks_ahead:
             return

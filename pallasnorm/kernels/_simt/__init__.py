@@ -13,6 +13,7 @@ import jax
 from pallasnorm.kernels._simt.gpu import GpuMachine
 from pallasnorm.kernels._simt.interpreter import InterpretedMachine
 from pallasnorm.kernels._simt.machine import Grid, Machine, Ref
+from pallasnorm.kernels._simt.ring import stage_shape
 from pallasnorm.kernels._simt.stream import Stream, stream_buffers
 from pallasnorm.kernels._simt.tile import LANES, WARP, Index, Place, Tile, lane_index
 from pallasnorm.kernels._target import Target
@@ -29,6 +30,7 @@ __all__ = [
     "Tile",
     "lane_index",
     "launch",
+    "stage_shape",
     "stream_buffers",
 ]
 

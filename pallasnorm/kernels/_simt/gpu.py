@@ -15,7 +15,7 @@ from pallasnorm.kernels._simt.machine import MAX_ROUNDS, WARPS, Grid, Ref
 from pallasnorm.kernels._simt.tile import LANES, PER_LANE, WARP, Place, Tile, lane_index
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
-_FIRST_TEAM_BARRIER = 1  # Named barrier 0 is the block's.
+_FIRST_TEAM_BARRIER, _FIRST_WARPGROUP_BARRIER = 1, 8  # Named barrier 0 is the block's.
 
 
 def _shuffle(value: jax.Array, layout: Any, distance: int) -> jax.Array:
@@ -106,6 +106,13 @@ class GpuMachine(GpuLanes):
 
         push(by_block.at[self.cluster_rank], self._arrivals_smem.at[round], column, total)
 
+    def sync_warpgroup(self) -> None:
+        @plgpu.inline_mgpu(arg_types=(_SCALAR,))
+        def sync(_: Any, barrier: Any) -> None:
+            ptx.emit(f"bar.sync $0, {LANES};", ptx.scalar(barrier), convergent=True)
+
+        sync(self.warpgroup + _FIRST_WARPGROUP_BARRIER)
+
     def sync_block(self) -> None:
         ptx.statement("bar.sync 0;", convergent=True)
 
@@ -148,7 +155,7 @@ class GpuMachine(GpuLanes):
             is_first = ptx.below(ptx.scalar(lane), 1)
             for i, value in enumerate(sums):
                 place = ptx.address(mailbox, ptx.constant(i), ptx.scalar(warp))
-                ptx.store("st.shared", place, 0, value.registers.item(), is_first)
+                ptx.store("st.shared", ptx.Access(place, 0, is_first), value.registers.item())
             threads = self.grid.team_warpgroups * LANES
             ptx.emit(f"bar.sync $0, {threads};", ptx.scalar(barrier), convergent=True)
 

@@ -24,20 +24,19 @@ def _masks(place: Place, shape: Sequence[int], row: Any, column: Any) -> Iterato
     """Whether each of a lane's vectors lies inside `shape`; `None` where it surely does."""
     height, width = shape
     in_rows = [] if place.row_limit <= height else [ptx.below(row, height)]
-    for start in range(0, place.tile.columns, place.tile.stride):
+    for start in range(0, place.tile.run.columns, place.tile.stride):
         tests = in_rows
         if start + place.column_limit > width:
-            tests = [*in_rows, ptx.below(column, width - start)]
+            tests = [*in_rows, ptx.less(column, width - start)]
         yield functools.reduce(arith.andi, tests) if tests else None
 
 
-def _vectors(place: Place, ref: Any, rows: Any, columns: Any) -> Iterator[tuple[Any, int, Any]]:
-    """For each of a lane's vectors: a pointer, an offset in bytes, and its mask."""
+def _vectors(place: Place, ref: Any, rows: Any, columns: Any) -> Iterator[ptx.Access]:
     row, column = ptx.scalar(rows), ptx.scalar(columns)
     pointer = ptx.address(ref, row, column)
     stride = place.tile.stride * mgpu.bytewidth(ref.type.element_type)
     for i, inside in enumerate(_masks(place, ref.type.shape, row, column)):
-        yield pointer, i * stride, inside
+        yield ptx.Access(pointer, i * stride, inside)
 
 
 class GpuLanes(Machine):
@@ -49,10 +48,8 @@ class GpuLanes(Machine):
             vector_type = ir.VectorType.get((tile.vector,), ref.type.element_type)
             # No cache hint: `L1::no_allocate` was up to 15% slower, and `.cs` no faster.
             opcode = "ld.shared" if ptx.is_shared(ref) else "ld.global" if early else "ld.global.nc"
-            registers = [
-                ptx.load(opcode, pointer, offset, vector_type, inside)
-                for pointer, offset, inside in _vectors(place, ref, rows, columns)
-            ]
+            vectors = _vectors(place, ref, rows, columns)
+            registers = [ptx.load(opcode, access, vector_type) for access in vectors]
             if early:  # A coherent load may not move past a barrier.
                 ptx.emit("bar.warp.sync -1;", convergent=True)
             return ptx.from_registers(registers, tile.layout, tile.shape)
@@ -64,8 +61,8 @@ class GpuLanes(Machine):
         def store(_: Any, ref: Any, rows: Any, columns: Any, value: Any) -> None:
             opcode = "st.shared" if ptx.is_shared(ref) else "st.global"
             vectors = _vectors(place, ref, rows, columns)
-            for (pointer, offset, inside), data in zip(vectors, value.registers.flat, strict=True):
-                ptx.store(opcode, pointer, offset, data, inside)
+            for access, data in zip(vectors, value.registers.flat, strict=True):
+                ptx.store(opcode, access, data)
 
         store(ref, place.rows, place.columns, value)
 
@@ -84,9 +81,21 @@ class GpuLanes(Machine):
         def copy(_: Any, *arguments: Any) -> None:
             sources = _vectors(place, *arguments[:3])
             for source, target in zip(sources, _vectors(smem_place, *arguments[3:]), strict=True):
-                ptx.copy_async(*source, *target[:2], size)
+                ptx.copy_async(source, target, size)
 
         copy(ref, place.rows, place.columns, smem, smem_place.rows, smem_place.columns)
+
+    def skew(self, ref: Ref, rows: jax.Array) -> jax.Array:
+        @plgpu.inline_mgpu(
+            arg_types=(READ_ONLY_REF, PER_LANE),
+            return_type=plgpu.ShapeDtypeStruct(rows.shape, rows.dtype, PER_LANE),
+        )
+        def low_bits(_: Any, ref: Any, per_lane: Any) -> Any:
+            bits = ptx.misalignment(ptx.address(ref, ptx.scalar(per_lane)))
+            register = vector.broadcast(per_lane.registers.item().type, bits)
+            return ptx.from_registers([register], PER_LANE, rows.shape)
+
+        return low_bits(ref, rows) >> ref.dtype.itemsize.bit_length() - 1
 
     def commit_copies(self) -> None:
         ptx.statement("cp.async.commit_group;")

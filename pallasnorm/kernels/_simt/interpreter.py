@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasnorm.kernels._simt.machine import MAX_ROUNDS, WARPS, Grid, Machine, Ref
-from pallasnorm.kernels._simt.tile import LANES, WARP, Index, Place, Tile
+from pallasnorm.kernels._simt.tile import ACCESS_BYTES, LANES, WARP, Index, Place, Tile
 
 
 def _extents(size: int, step: int) -> list[int]:
@@ -115,17 +115,17 @@ class InterpretedMachine(Machine):
     def store(self, ref: Ref, place: Place, value: jax.Array) -> None:
         tile, row, column = place.tile, place.rows[0], place.columns[0]
         vectors = value.reshape(tile.rows, -1, tile.vectors, tile.vector).transpose(0, 2, 1, 3)
-        if tile.lanes <= LANES:
-            _store_rectangle(ref, row, column, vectors.reshape(tile.rows, -1))
-            return
-        for i in range(tile.vectors):
-            _store_rectangle(ref, row, column + i * tile.stride, vectors[:, i].reshape(1, -1))
+        _store_rectangle(ref, row, column, vectors.reshape(tile.rows, -1))
 
     def prefetch(self, ref: Ref, place: Place) -> None:
         """A hint, with nothing to interpret."""
 
     def copy_async(self, ref: Ref, place: Place, smem: Ref, smem_place: Place) -> None:
         self.store(smem, smem_place, self.load(ref, place))
+
+    def skew(self, ref: Ref, rows: jax.Array) -> jax.Array:
+        """As if `ref` itself were aligned."""
+        return rows * ref.shape[1] % (ACCESS_BYTES // ref.dtype.itemsize)
 
     def commit_copies(self) -> None:
         """A copy is over as soon as it starts."""
@@ -153,6 +153,9 @@ class InterpretedMachine(Machine):
             self._columns[round, :, : own.size].sum(axis=0).reshape(-1, tile.lanes, tile.vector)
         )
         return [jnp.tile(total, (tile.rows, 1)) for total in totals]
+
+    def sync_warpgroup(self) -> None:
+        """A warpgroup is one thread."""
 
     def sync_block(self) -> None:
         # Two barriers in turn: the interpreter forbids arriving at one while a peer still waits.

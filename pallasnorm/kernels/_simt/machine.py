@@ -95,7 +95,9 @@ class Machine(abc.ABC):
         self.block = lax.axis_index("block")
         self.warpgroup = lax.axis_index("warpgroup") if grid.warpgroups > 1 else jnp.int32(0)
         self.cluster_rank = lax.axis_index("cluster") if grid.cluster > 1 else jnp.int32(0)
-        self.team = lax.div(self.warpgroup, grid.team_warpgroups)
+        # A barrier whose number is not a constant reserves all 16, which caps an SM at 4 blocks.
+        alone = grid.teams == 1
+        self.team = jnp.int32(0) if alone else lax.div(self.warpgroup, grid.team_warpgroups)
         self.member = self.cluster_rank * grid.team_warpgroups + lax.rem(
             self.warpgroup, grid.team_warpgroups
         )
@@ -114,7 +116,14 @@ class Machine(abc.ABC):
 
     @abc.abstractmethod
     def copy_async(self, ref: Ref, place: Place, smem: Ref, smem_place: Place) -> None:
-        """Starts copying a tile to shared memory, in vectors of 4, 8 or 16 bytes."""
+        """Starts copying a tile to shared memory, in aligned vectors of 4, 8 or 16 bytes.
+
+        A vector that straddles an end of its row is copied whole. Being aligned, it cannot fault.
+        """
+
+    @abc.abstractmethod
+    def skew(self, ref: Ref, rows: jax.Array) -> jax.Array:
+        """By how many elements each lane's row starts after a multiple of 16 bytes."""
 
     @abc.abstractmethod
     def commit_copies(self) -> None:
@@ -157,6 +166,10 @@ class Machine(abc.ABC):
         The tile is one vector wide in up to 32 lanes, and the block holds one team. A kernel may
         use each round once, and then not `row_sums`. The order of the additions is fixed.
         """
+
+    @abc.abstractmethod
+    def sync_warpgroup(self) -> None:
+        """Waits for the other lanes, and for what they wrote to shared memory."""
 
     @abc.abstractmethod
     def sync_block(self) -> None:

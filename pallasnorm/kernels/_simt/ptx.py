@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.experimental.mosaic.gpu as mgpu
 import numpy as np
@@ -12,12 +12,19 @@ from jax.extend.mlir.dialects import arith, vector
 from jax.typing import DTypeLike
 
 from pallasnorm._compat import mosaic_utils
-from pallasnorm.kernels._simt.tile import Tile
+from pallasnorm.kernels._simt.tile import ACCESS_BYTES, Tile
 
 type Value = Any
 
 REF = plgpu.RefType()
-_MAX_ACCESS_BYTES = 16
+
+
+class Access(NamedTuple):
+    """The vector `offset` bytes after `pointer`. It is masked where there is a false `inside`."""
+
+    pointer: Value
+    offset: int
+    inside: Value | None
 
 
 def integer(bits: int) -> Any:
@@ -58,6 +65,10 @@ def below(value: Value, limit: int) -> Value:
     return arith.cmpi(arith.CmpIPredicate.ult, value, constant(max(limit, 0)))
 
 
+def less(value: Value, limit: int) -> Value:
+    return arith.cmpi(arith.CmpIPredicate.slt, value, constant(limit))
+
+
 def emit(code: str, *operands: Value, results: Sequence[Any] = (), **options: Any) -> Any:
     """Inline PTX that stays in program order. `$i` counts the results, then the operands."""
     if results:
@@ -81,8 +92,14 @@ def address(ref: Value, *index: Value) -> Value:
     offset = constant(0, 64)
     for position, stride in zip(index, strides, strict=False):
         step = constant(stride * mgpu.bytewidth(ref.type.element_type), 64)
-        offset = arith.addi(offset, arith.muli(arith.extui(integer(64), position), step))
+        offset = arith.addi(offset, arith.muli(arith.extsi(integer(64), position), step))
     return mosaic_utils.getelementptr(mosaic_utils.memref_ptr(ref), [offset], integer(8))
+
+
+def misalignment(pointer: Value) -> Value:
+    """The bytes since the last multiple of 16."""
+    low = mosaic_utils.inline_ptx("cvt.u32.u64 $0, $1;", pointer, result_types=integer(32))
+    return arith.andi(low, constant(ACCESS_BYTES - 1))
 
 
 def is_shared(ref: Value) -> bool:
@@ -99,17 +116,17 @@ class _Words:
         self.word = integer(8 * word_bytes)
         self.register = integer(8 * max(word_bytes, 2))  # PTX has no 8-bit registers.
         self.vector_type = ir.VectorType.get((self.count,), self.word)
-        self.per_access = min(size, _MAX_ACCESS_BYTES) // word_bytes
-        self.offsets = range(0, size, _MAX_ACCESS_BYTES)
+        self.per_access = min(size, ACCESS_BYTES) // word_bytes
+        self.offsets = range(0, size, ACCESS_BYTES)
         self.suffix = f"{f'.v{self.per_access}' * (self.per_access > 1)}.b{8 * word_bytes}"
 
     def operands(self, first: int) -> str:
         return "{" + ", ".join(f"${first + i}" for i in range(self.per_access)) + "}"
 
 
-def load(opcode: str, pointer: Value, offset: int, vector_type: Any, predicate: Value) -> Value:
-    """The vector `offset` bytes after `pointer`, or zeros where there is a false `predicate`."""
-    words = _Words(vector_type)
+def load(opcode: str, access: Access, vector_type: Any) -> Value:
+    """A vector, or zeros where it is masked."""
+    words, (pointer, offset, predicate) = _Words(vector_type), access
     n = words.per_access
     guard, operands = "", [pointer]
     if predicate is not None:
@@ -117,14 +134,13 @@ def load(opcode: str, pointer: Value, offset: int, vector_type: Any, predicate: 
         operands.append(predicate)
     loaded: list[Value] = []
     for part in words.offsets:
-        access = f"{opcode}{words.suffix} {words.operands(0)}, [${n}+{offset + part}];"
-        loaded += emit(guard + access, *operands, results=[words.register] * n)
+        code = f"{opcode}{words.suffix} {words.operands(0)}, [${n}+{offset + part}];"
+        loaded += emit(guard + code, *operands, results=[words.register] * n)
     return vector.bitcast(vector_type, vector.from_elements(words.vector_type, loaded))
 
 
-def store(opcode: str, pointer: Value, offset: int, value: Value, predicate: Value) -> None:
-    """Stores a vector `offset` bytes after `pointer` where `predicate` is true."""
-    words = _Words(value.type)
+def store(opcode: str, access: Access, value: Value) -> None:
+    words, (pointer, offset, predicate) = _Words(value.type), access
     packed = vector.bitcast(words.vector_type, value)
     registers = [vector.extract(packed, [], [i]) for i in range(words.count)]
     if words.register != words.word:
@@ -138,16 +154,16 @@ def store(opcode: str, pointer: Value, offset: int, value: Value, predicate: Val
         )
 
 
-def copy_async(
-    source: Value, offset: int, predicate: Value, target: Value, target_offset: int, size: int
-) -> None:
-    """Starts a copy from global to shared memory, of zeros where there is a false `predicate`."""
-    cache = "cg" if size == _MAX_ACCESS_BYTES else "ca"  # Only whole accesses may bypass L1.
-    code = f"cp.async.{cache}.shared.global [$0+{target_offset}], [$1+{offset}], {size}"
-    if predicate is None:
-        emit(f"{code};", target, source)
-    else:
-        emit(f"{code}, $2;", target, source, arith.xori(predicate, constant(1, 1)))
+def copy_async(source: Access, target: Access, size: int) -> None:
+    """Starts a copy from global to shared memory, of zeros where the source is masked."""
+    # No L2 hint: ptxas 13 can turn one into an illegal instruction.
+    cache = "cg" if size == ACCESS_BYTES else "ca"  # Only whole accesses may bypass L1.
+    code = f"cp.async.{cache}.shared.global [$0+{target.offset}], [$1+{source.offset}], {size}"
+    operands = [target.pointer, source.pointer]
+    if source.inside is not None:
+        code += ", $2"
+        operands.append(arith.xori(source.inside, constant(1, 1)))
+    emit(f"{code};", *operands, predicate=target.inside)
 
 
 def widen_bfloat16(value: Value) -> Value:

@@ -10,26 +10,24 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasnorm.kernels._simt.machine import Grid, Machine, Ref
-from pallasnorm.kernels._simt.tile import LANES, Index, Place, Tile
+from pallasnorm.kernels._simt.ring import RealigningRing, Ring, stage_shape
+from pallasnorm.kernels._simt.tile import Index, Place, Tile
 
 
 def stream_buffers[K](
     tiles: Mapping[K, tuple[Tile, np.dtype]], stages: int, grid: Grid
 ) -> dict[K, Ref]:
-    """Shared memory for `stages` tiles of each operand whose vectors can be copied there."""
-    return {
-        name: plgpu.SMEM((stages * grid.warpgroups, LANES * tile.elements), dtype)
-        for name, (tile, dtype) in tiles.items()
-        if stages and tile.vector * dtype.itemsize in (4, 8, 16)
-    }
+    """Shared memory for `stages` tiles of each operand that can be copied there."""
+    buffers = {}
+    for name, (tile, dtype) in tiles.items():
+        if stages and (shape := stage_shape(tile, dtype)):
+            buffers[name] = plgpu.SMEM((stages * grid.warpgroups * shape[0], shape[1]), dtype)
+    return buffers
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stream[K]:
-    """A loop over `steps` steps, with a ring in shared memory: step `i` has stage `i % stages`.
-
-    A lane reads back only what it copied itself, so the ring needs no barrier. An operand with no
-    buffer is fetched as far as L2.
+    """A loop over `steps` steps that fetches each operand into its ring, or else as far as L2.
 
     Attributes:
       locate: Gives each operand's ref and the tile's place in it, for a step.
@@ -56,13 +54,16 @@ class Stream[K]:
 
         def advance(turn: jax.Array, state: T) -> T:
             self.machine.await_copies(but_last=self.ahead - 1)
-            self._fetch(turn + self.ahead)
             step = self._step(turn)
+            located = self.locate(step)
+            rings = self._rings(located)
+            if any(isinstance(ring, RealigningRing) for ring in rings.values()):
+                # Every lane's copies have landed, and none still reads the stage to be filled.
+                self.machine.sync_warpgroup()
+            self._fetch(turn + self.ahead)
             tiles = {
-                name: self.machine.load(*self._stage(name, place.tile, step))
-                if name in self.buffers_smem
-                else self.machine.load(ref, place)
-                for name, (ref, place) in self.locate(step).items()
+                name: rings[name].read(step, *at) if name in rings else self.machine.load(*at)
+                for name, at in located.items()
             }
             return visit(step, tiles, state)
 
@@ -77,17 +78,18 @@ class Stream[K]:
 
         @pl.when((turn >= self.resident) & (turn < self.steps))
         def _() -> None:
-            for name, (ref, place) in self.locate(step).items():
-                if name in self.buffers_smem:
-                    self.machine.copy_async(ref, place, *self._stage(name, place.tile, step))
+            located = self.locate(step)
+            rings = self._rings(located)
+            for name, (ref, place) in located.items():
+                if name in rings:
+                    rings[name].fill(step, ref, place)
                 else:
                     self.machine.prefetch(ref, place.lines(ref.dtype.itemsize))
 
         self.machine.commit_copies()  # One group a turn, even an empty one, keeps the count right.
 
-    def _stage(self, name: K, tile: Tile, step: jax.Array) -> tuple[Ref, Place]:
-        buffer, warpgroups = self.buffers_smem[name], self.machine.grid.warpgroups
-        stage = lax.rem(step, buffer.shape[0] // warpgroups)
-        own = Tile(LANES, tile.vectors, tile.vector)
-        rows = own.lane_rows(stage * warpgroups + self.machine.warpgroup)
-        return buffer, own.at(rows, row_limit=buffer.shape[0])
+    def _rings(self, located: Mapping[K, tuple[Ref, Place]]) -> dict[K, Ring]:
+        return {
+            name: Ring.of(self.machine, smem, located[name][1].tile)
+            for name, smem in self.buffers_smem.items()
+        }

@@ -10,6 +10,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 WARP = 32
 LANES = 128
+ACCESS_BYTES = 16
+"""The most that a lane moves in one instruction."""
 _ANY = 2**31 - 1
 _LINE_BYTES = 128
 
@@ -41,6 +43,8 @@ class Tile:
         4 5 6 7 4 5 6 7
         ...
 
+    Warpgroups that share a row each hold one run of it, in that way.
+
     Attributes:
       lanes: Lanes that share a row: a power of two up to 128, or those of several warpgroups.
       vectors: Vectors that each lane holds.
@@ -71,7 +75,12 @@ class Tile:
     @property
     def stride(self) -> int:
         """Columns from one of a lane's vectors to its next."""
-        return self.lanes * self.vector
+        return min(self.lanes, LANES) * self.vector
+
+    @property
+    def run(self) -> "Tile":
+        """The part that one warpgroup holds."""
+        return Tile(min(self.lanes, LANES), self.vectors, self.vector)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -95,11 +104,12 @@ class Tile:
         """Each lane's first column, in the `member`-th of the warpgroups that share a row."""
         if self.lanes <= LANES:
             return (lane_index() & (self.lanes - 1)) * self.vector
-        return (member * LANES + lane_index()) * self.vector
+        return member * self.run.columns + lane_index() * self.vector
 
     def at(self, rows: jax.Array, member: Index = 0, *, row_limit: int = _ANY) -> "Place":
         """This tile in `rows`, from column 0 on."""
-        return Place(self, rows, self.lane_columns(member), row_limit, column_limit=self.stride)
+        column_limit = self.columns - self.run.columns + self.stride
+        return Place(self, rows, self.lane_columns(member), row_limit, column_limit)
 
     def spread(self, per_lane: jax.Array) -> jax.Array:
         """Repeats each lane's number over the lane's elements."""
@@ -115,7 +125,7 @@ class Place:
 
     Attributes:
       rows: Each lane's row.
-      columns: The column of each lane's first vector.
+      columns: The column of each lane's first vector. Only a copy may start before column 0.
       row_limit: A promise that `0 <= rows < row_limit`, which spares the masks it makes needless.
       column_limit: The same for `columns`.
       scattered: Whether the rows may be any, and not neighbours. Only loads allow it.
@@ -128,15 +138,20 @@ class Place:
     column_limit: int = _ANY
     scattered: bool = False
 
+    def moved(self, columns: jax.Array) -> "Place":
+        """That many columns on. The limits stay, so a move forwards must need no mask."""
+        return dataclasses.replace(self, columns=self.columns + columns)
+
+    def regrouped(self, tile: Tile) -> "Place":
+        """The same corner, for a tile that has the warpgroup's lanes and other vectors."""
+        columns = self.columns - self.tile.run.lane_columns() + tile.lane_columns()
+        column_limit = self.column_limit - self.tile.stride + tile.stride
+        return Place(tile, self.rows, columns, self.row_limit, column_limit)
+
     def lines(self, itemsize: int) -> "Place":
         """The same rectangle for `Machine.prefetch`: each vector is a cache line."""
-        tile = self.tile
-        lines = Tile.covering(tile.columns, tile.lanes, _LINE_BYTES // itemsize)
-        lane = lax.shift_right_logical(self.columns, tile.vector.bit_length() - 1)
-        if self.column_limit <= tile.stride:
-            return Place(lines, self.rows, lane * lines.vector, self.row_limit)
-        lane = lax.rem(lane, tile.lanes)
-        columns = self.columns + lane * (lines.vector - tile.vector)
+        run = self.tile.run
+        lines = self.regrouped(Tile.covering(run.columns, run.lanes, _LINE_BYTES // itemsize))
         # A lane whose line is another tile's falls outside.
-        columns = jnp.where(lane * lines.vector < tile.columns, columns, _ANY)
-        return Place(lines, self.rows, columns, self.row_limit)
+        columns = jnp.where(lines.tile.lane_columns() < run.columns, lines.columns, _ANY)
+        return Place(lines.tile, self.rows, columns, self.row_limit)
