@@ -25,12 +25,12 @@ class Target:
     warpgroups: bool = True
     interpret: bool = False
 
-    def blocks_ahead(self, block_bytes: int, total_bytes: int) -> int:
-        """For how much later a block each one prefetches; 0 for a launch too short to gain.
+    def blocks_ahead(self, block_bytes: int) -> int:
+        """For how much later a block each one prefetches, in a large launch.
 
         That block then waits for L2 and not for DRAM, so few blocks an SM are enough.
         """
-        return -(-_PREFETCH_BYTES // block_bytes) if total_bytes > 4 * _PREFETCH_BYTES else 0
+        return -(-_PREFETCH_BYTES // block_bytes)
 
     def cluster_sizes(self, *sizes: int) -> list[int]:
         """Those of `sizes` that the card can launch. Past 8 it takes a whole data-centre card."""

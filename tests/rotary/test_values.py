@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import pallasnorm
+from pallasnorm.kernels._rotary import tiling
 from tests.support import oracle
 from tests.support.checks import (
     BF16,
@@ -155,7 +156,8 @@ def test_mixtures(data, implementation):
         (64, 1, 32, 128),
     ],
 )
-def test_large(shape, weight):
+def test_large(shape, weight, monkeypatch):
+    monkeypatch.setattr(tiling, "_LARGE_BYTES", 8 << 20)  # So that some of these prefetch.
     check_cached(
         "pallas", shape, BF16, weight=shape[-1:] if weight else None, interleaved=shape[-1] == 96
     )

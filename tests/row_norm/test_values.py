@@ -8,6 +8,7 @@ import jax
 import pytest
 
 import pallasnorm
+from pallasnorm.kernels._row_norm import forward_tiling
 from tests.row_norm.common import CENTRED, check, operands
 from tests.support import oracle
 from tests.support.checks import (
@@ -199,8 +200,9 @@ WIDTHS = [
 @pytest.mark.gpu
 @pytest.mark.parametrize(("op", "dtype"), [("rms_norm", F32), ("layer_norm", BF16)])
 @pytest.mark.parametrize("width", WIDTHS)
-def test_widths(width, op, dtype):
-    """With enough rows for several steps of each loop, and for the prefetch."""
+def test_widths(width, op, dtype, monkeypatch):
+    """With enough rows for several steps of each loop, and with the prefetch of a large input."""
+    monkeypatch.setattr(forward_tiling, "_LARGE_BYTES", 0)
     rows = min(7_000_000 // width + 3, 300_001)
     check(
         op,
@@ -227,7 +229,7 @@ def test_many_and_few_samples(shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(100, 77, 1152), (9, 301, 3072), (50, 203, 1001)])
+@pytest.mark.parametrize("shape", [(200, 77, 1152), (18, 301, 3072), (50, 203, 1001)])
 def test_a_block_keeps_its_modulators_for_several_tiles(shape):
     each = (shape[0], 1, shape[2])
     check("ada_layer_norm", operands(shape, BF16, scale=each, shift=each), "pallas")

@@ -225,8 +225,11 @@ def _work(geometry: Geometry, tile: Tile, patch: tuple[int, int], members: int) 
 def _planar_tile(geometry: Geometry, vector: int) -> Tile:
     """A tile that pads a channel little, and whose rows are long runs of memory."""
 
+    # What the ends of a run cost, in elements: little where planes are whole cache lines.
+    ends = 32 if geometry.plane % (8 * vector) else 8
+
     def cost(tile: Tile) -> float:
-        return math.prod(geometry.patches(tile)) * (1 + 32 / min(tile.columns, geometry.plane))
+        return math.prod(geometry.patches(tile)) * (1 + ends / min(tile.columns, geometry.plane))
 
     return min((Tile(1 << bit, 1, vector) for bit in range(LANES.bit_length())), key=cost)
 

@@ -12,6 +12,8 @@ from pallasnorm.kernels._target import Target
 MAX_HEAD_SIZE = 1024
 MAX_HEADS = 2**31 - 2**24
 _HEADS = ("x", "y", "d_y")
+# Below this, a prefetch for later blocks costs more than it gains, unless those blocks are few.
+_LARGE_BYTES = 96 << 20
 
 type Axis = int | str
 """A batch axis by its number, or one of the op's by its letter."""
@@ -129,10 +131,13 @@ def choose(options: RotaryOptions, operands: Arrays, results: Shapes, target: Ta
         steps = _divisor(tiling.tiles[axis] // unroll, max(reuse // unroll, 1))
         tiling = dataclasses.replace(tiling, reuse_axis=axis, unroll=unroll, steps=steps)
 
-    head_bytes = sum(x.shape[-1] * x.dtype.itemsize for n, x in operands.items() if n in _HEADS)
-    step_bytes = head_bytes * tiling.pairs.rows * tiling.unroll
-    ahead = target.blocks_ahead(step_bytes, head_bytes * math.prod(sizes.values()))
-    return dataclasses.replace(tiling, blocks_ahead=ahead)
+    read = [x for name, x in operands.items() if name in _HEADS]
+    if read[0].nbytes < _LARGE_BYTES // (4 if "weight" in results else 1):
+        return tiling
+    step_bytes = (
+        sum(x.shape[-1] * x.dtype.itemsize for x in read) * tiling.pairs.rows * tiling.unroll
+    )
+    return dataclasses.replace(tiling, blocks_ahead=target.blocks_ahead(step_bytes))
 
 
 def _reuse(options: RotaryOptions, operands: Arrays, results: Shapes) -> int:

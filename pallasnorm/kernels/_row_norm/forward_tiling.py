@@ -21,6 +21,7 @@ from pallasnorm.kernels._row_norm.tiling import (
 from pallasnorm.kernels._simt import LANES, WARP
 from pallasnorm.kernels._target import Target
 
+_LARGE_BYTES = 30 << 20  # Below this, a prefetch for later blocks costs up to 15%.
 _FIXED_REGISTERS = 24  # What a lane needs beside its tiles.
 
 
@@ -48,7 +49,7 @@ def choose(options: RowNormOptions, operands: Arrays, target: Target) -> Tiling:
     team = dataclasses.replace(team, axis=axis)
     tiles, groups = cdiv(leading[axis], team.rows), math.prod(leading) // leading[axis]
     row_bytes = streamed_bytes(operands, axis)
-    blocks_ahead = target.blocks_ahead(row_bytes * team.rows, row_bytes * math.prod(leading))
+    is_large = operands["x"].nbytes > _LARGE_BYTES
 
     def loop(blocks_an_sm: int, *, most_steps: int = tiles) -> Tiling:
         resident = blocks_an_sm * target.clusters(team.cluster) // groups
@@ -63,9 +64,14 @@ def choose(options: RowNormOptions, operands: Arrays, target: Target) -> Tiling:
         return loop(1)
     # Weights that change every few blocks miss L1, and beside x alone they are most of the reads.
     is_modulated = any(array.shape[axis] == 1 and array.size > width for array in operands.values())
-    reads_x_alone = row_bytes == width * x.itemsize
-    if blocks_ahead and is_modulated and reads_x_alone and 1 < tiles < 4 * target.multiprocessors:
+    streamed = sum(
+        array.shape[axis] > 1 and array.shape[-1] == width for array in operands.values()
+    )
+    if is_large and is_modulated and streamed == 1 and 1 < tiles < 4 * target.multiprocessors:
         return loop(4, most_steps=4)
+    # A block that reads three arrays has enough in flight, and a prefetch would cost it 6%.
+    prefetches = is_large and streamed < 3
+    blocks_ahead = target.blocks_ahead(row_bytes * team.rows) if prefetches else 0
     return dataclasses.replace(team, splits=tiles, blocks_ahead=blocks_ahead)
 
 
