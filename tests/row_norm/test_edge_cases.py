@@ -110,6 +110,15 @@ def test_a_row_does_not_depend_on_its_batch(width, kernels):
     assert bits(norm(x)[-1]) == bits(norm(x[-1:]))
 
 
+@pytest.mark.parametrize("width", [701, 5120])
+def test_a_fused_add_changes_no_bit_of_the_norm(width, kernels):
+    shape = (3 if kernels == "interpret" else 3001, width)
+    arrays = operands(shape, BF16, residual=shape, weight=(width,), bias=(width,))
+    options = {"out_dtype": F32, "implementation": kernels}
+    y, h = pallasnorm.add_layer_norm(**arrays, **options)
+    assert bits(y) == bits(pallasnorm.layer_norm(h, arrays["weight"], arrays["bias"], **options))
+
+
 def test_gradients_repeat_bit_for_bit(kernels):
     arrays = operands((33 if kernels == "interpret" else 9999, 512), weight=(512,), bias=(512,))
     function = functools.partial(pallasnorm.layer_norm, implementation=kernels)

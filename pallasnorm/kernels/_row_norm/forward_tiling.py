@@ -1,7 +1,7 @@
 """The forward kernel's tiling: rules on shape and device.
 
-The team depends on the width and the operands' dtypes alone, so a row's result is the same in any
-batch. Only how the teams are launched depends on the number of rows.
+The team depends on the width and the dtypes alone, so a row's result is the same in any batch, and
+with or without a fused add. Only how the teams are launched depends on the rest.
 """
 
 import dataclasses
@@ -30,18 +30,17 @@ def choose(options: RowNormOptions, operands: Arrays, target: Target) -> Tiling:
     *leading, width = full_shape(operands)
     x = operands["x"].dtype
     teams = list(possible_teams(width, [x, options.y_dtype, options.h_dtype or x], target))
-    live = max(sum(operand.shape[-1] == width for operand in operands.values()), 3)
     # A loop fetches whole vectors around the rows, and loads the weights, two bytes apiece, once.
     is_odd = x.itemsize == 2 and width % 2 == 1
     # One wide LayerNorm row fills an SM, which would idle through two exchanges and a launch for
     # each. A loop that fetches ahead gains 15%.
     is_wide = x.itemsize == 2 and width > 8192 and options.centred
     if is_odd:
-        team = min(teams, key=lambda team: _odd_cost(team, live))
+        team = min(teams, key=_odd_cost)
     elif is_wide:
         team = min(teams, key=_wide_cost)
     else:
-        team = min(teams, key=lambda team: _cost(team, options, width, live))
+        team = min(teams, key=lambda team: _cost(team, options, width))
 
     axis = min(
         reversed(range(len(leading))), key=lambda a: cdiv(leading[a], team.rows) / leading[a]
@@ -57,6 +56,7 @@ def choose(options: RowNormOptions, operands: Arrays, target: Target) -> Tiling:
         return fitted(looped(team, splits, tiles, row_bytes * blocks_an_sm), operands, 0, target)
 
     if is_odd:
+        live = max(sum(array.shape[-1] == width for array in operands.values()), 3)
         registers = team.warpgroups * (_FIXED_REGISTERS + live * team.tile.elements)
         sharing = min(max(SM_REGISTERS // registers, 1), 4)
         return loop(sharing, most_steps=8) if team.tile.lanes <= LANES else loop(sharing)
@@ -75,13 +75,13 @@ def choose(options: RowNormOptions, operands: Arrays, target: Target) -> Tiling:
     return dataclasses.replace(team, splits=tiles, blocks_ahead=blocks_ahead)
 
 
-def _cost(team: Tiling, options: RowNormOptions, width: int, live: int) -> tuple[float, ...]:
+def _cost(team: Tiling, options: RowNormOptions, width: int) -> tuple[float, ...]:
     tile = team.tile
     # Up to 32 elements and two warpgroups, blocks share an SM and hide each other's waits.
     most = 32
     if width <= 2048 and not options.centred and options.bounds is None:
         most = 16  # With little arithmetic, more lanes cost nothing and start sooner.
-    elif tile.lanes == LANES and tile.vector == 8 and live == 3:
+    elif tile.lanes == LANES and tile.vector == 8:
         most = 40  # A second warpgroup would be mostly padding.
     if tile.vector == 1 and team.cluster == 1 and team.warpgroups == BLOCK_WARPGROUPS:
         # Single float32 loads are the bound, and one full block beats a cluster.
@@ -95,14 +95,14 @@ def _wide_cost(team: Tiling) -> tuple[float, ...]:
     return spilled, team.cluster, _instructions(team) * (1 if team.warpgroups > 2 else 2)
 
 
-def _odd_cost(team: Tiling, live: int) -> tuple[float, ...]:
+def _odd_cost(team: Tiling) -> tuple[float, ...]:
     """The fewest lanes that need few enough registers, in blocks of up to two warpgroups."""
     tile = team.tile
-    most = 200 if team.cluster > 1 else 100 if tile.lanes >= LANES else 60
+    most = 66 if team.cluster > 1 else 33 if tile.lanes >= LANES else 20
     if tile.lanes < WARP:
-        most = 30  # Under a warp, a store is one sector long, and straddles two.
+        most = 10  # Under a warp, a store is one sector long, and straddles two.
     fits = team.warpgroups == 2 or tile.lanes <= LANES
-    return not fits, max(live * tile.elements - most, 0), tile.lanes
+    return not fits, max(tile.elements - most, 0), tile.lanes
 
 
 def _instructions(team: Tiling) -> int:
