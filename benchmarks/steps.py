@@ -26,7 +26,8 @@ COLUMNS: dict[str, tuple[Variant, Any]] = {
     "reference": ("pallasnorm", "xla"),
     "without": ("without", None),
 }
-_ROUNDS, _ROUND_SECONDS = 7, 0.1
+# Many short rounds: a small step is bound by the host, whose speed drifts.
+_ROUNDS, _ROUND_SECONDS = 31, 0.03
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import tokamax
 from absl import flags, logging
 from tokamax._src.ops.normalization.pallas_triton import PallasTritonNormalization
 
@@ -19,9 +18,6 @@ _KERNEL = PallasTritonNormalization(input_output_alias=False)
 
 def build(case: Case) -> Callable[..., Any] | None:
     def norm(_: Any, x: Any, weight: Any, bias: Any = None) -> Any:
-        centred = case.op == "ln"
-        return tokamax.layer_norm(
-            x, weight, bias, epsilon=EPSILON, subtract_mean=centred, implementation=[_KERNEL]
-        )
+        return _KERNEL(x, weight, bias, epsilon=EPSILON, subtract_mean=case.op == "ln")
 
     return norm if case.op in ("rms", "ln") else None
