@@ -118,13 +118,18 @@ def choose(options: RotaryOptions, operands: Arrays, results: Shapes, target: Ta
             return max(padding, 1.15), -min(reusable(tiling) * tiling.pairs.rows, 512)
         return max(padding, 1.15), -min(reusable(tiling), 1 if "cos" in operands else 4)
 
-    # In order of preference: rows that are neighbours in memory gain 3%.
-    tiling = min((along(axis, size) for axis in reversed(free) for size in (16, 8)), key=cost)
+    # In order of preference: rows that are neighbours in memory gain 3%. A block with one tile
+    # gains more from whole vectors.
+    reuse = _reuse(options, operands, results)
+    choices = [(axis, size) for axis in reversed(free) for size in (16, 8)]
+    if reuse == 1:
+        choices.sort(key=lambda choice: -choice[1])
+    tiling = min((along(*choice) for choice in choices), key=cost)
     if reusable(tiling) > 1:
         axis = max((a for a in reversed(free) if a not in angle_axes), key=tiling.tiles.__getitem__)
         # Reuse only once there are blocks enough for every SM.
         spare = max(math.prod(tiling.tiles.values()) // (4 * target.multiprocessors), 1)
-        reuse = min(spare, _reuse(options, operands, results))
+        reuse = min(spare, reuse)
         elements = sum(span.tile.elements for span in tiling.spans) * max(len(heads) - 1, 1)
         at_once = 32 if options.epsilon is not None and "y" in results else 64  # For registers.
         unroll = _divisor(tiling.tiles[axis], min(reuse, max(at_once // elements, 1)))
@@ -147,7 +152,7 @@ def _reuse(options: RotaryOptions, operands: Arrays, results: Shapes) -> int:
     if "cos" not in operands:
         return 2 if options.y_dtype.itemsize == 2 else 8  # Fast or exact sines.
     is_light = operands["cos"].shape[-1] * operands["cos"].dtype.itemsize <= 2 * options.rotary_dim
-    return 2 if is_light and options.epsilon is None else 4
+    return 1 if is_light and options.epsilon is None else 4
 
 
 def _tiles(options: RotaryOptions, head_size: int, max_vector: int) -> tuple[Tile, list[Span]]:
