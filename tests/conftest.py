@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -16,6 +17,7 @@ import hypothesis
 import jax
 import pytest
 
+gc.set_threshold(200_000, 50, 100)  # Tracing makes many objects. This saves a sixth of the time.
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_traceback_in_locations_limit", 1)  # Lowering is most of the time.
 jax.config.update("jax_default_matmul_precision", "highest")
