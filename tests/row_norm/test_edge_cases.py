@@ -105,7 +105,8 @@ def test_an_unaligned_row_takes_nothing_from_its_neighbours(dtype, kernels, monk
 
 @pytest.mark.parametrize("width", [200, 1001, 8191, 16384])
 def test_a_row_does_not_depend_on_its_batch(width, kernels):
-    x = normal("x", (max(20_000 // width, 10) if kernels == "interpret" else 4096, width), BF16)
+    rows = 4096 if kernels == "pallas" else 50 if width < 2000 else 10
+    x = normal("x", (rows, width), BF16)
     norm = functools.partial(pallasnorm.layer_norm, out_dtype=F32, implementation=kernels)
     assert bits(norm(x)[-1]) == bits(norm(x[-1:]))
 
