@@ -9,7 +9,7 @@ import jax
 from pallasnorm._types import Arrays, BatchNormOptions, Shapes
 from pallasnorm.kernels._axes import cdiv
 from pallasnorm.kernels._batch_norm.geometry import STREAMED, Geometry
-from pallasnorm.kernels._simt import LANES, WARP, Tile
+from pallasnorm.kernels._simt import ACCESS_BYTES, LANES, WARP, Tile
 from pallasnorm.kernels._target import Target
 
 MAX_VALUES_PER_CHANNEL = 2**31 - 2**24
@@ -99,7 +99,8 @@ def _fused_planes(
     fills_card = 4 * teams * cluster > 3 * target.multiprocessors
     if slab_bytes > cluster * capacity * (3 if fills_card else 1):
         return None
-    if fills_card and measures and access_bytes == 16 and slab_bytes <= cluster * capacity:
+    is_held = slab_bytes <= cluster * capacity
+    if fills_card and measures and access_bytes == ACCESS_BYTES and is_held:
         target = dataclasses.replace(target, warpgroups=False)  # For the registers of more blocks.
     tiling = _tiling(geometry, tile, value_bytes, target, cluster=cluster, capacity=capacity)
     # A block loads for only part of its life, so it fills its whole ring at once.
@@ -132,8 +133,8 @@ def rows_side_by_side(geometry: Geometry, operands: Arrays, outputs: Shapes) -> 
     Three channels last, or planes of 7 × 7, would move two bytes at a time, at half the speed. As
     columns they cost a few small launches more, and a partial sum for each column.
     """
-    full = _vector(dataclasses.replace(geometry, channels=16, plane=1), operands, outputs)
-    size = geometry.count * geometry.channels * 16 // full
+    full = _full_vector(operands, outputs)
+    size = geometry.count * geometry.channels * ACCESS_BYTES // full
     if size < _LARGE_BYTES or geometry.plane > 256 or geometry.height < 32:
         return None
     rows = math.gcd(geometry.height, full // math.gcd(full, geometry.channels * geometry.plane))
@@ -244,9 +245,12 @@ def _strip_tile(geometry: Geometry, vector: int, target: Target) -> Tile:
 
 
 def _vector(geometry: Geometry, operands: Arrays, outputs: Shapes) -> int:
+    return math.gcd(geometry.width, _full_vector(operands, outputs))
+
+
+def _full_vector(operands: Arrays, outputs: Shapes) -> int:
     arrays: list[tuple[str, Any]] = [*operands.items(), *outputs.items()]
-    itemsize = max(x.dtype.itemsize for name, x in arrays if name in STREAMED)
-    return math.gcd(geometry.width, 16 // itemsize)
+    return ACCESS_BYTES // max(int(x.dtype.itemsize) for name, x in arrays if name in STREAMED)
 
 
 def _value_bytes(operands: Arrays) -> int:

@@ -144,8 +144,7 @@ def _fold[T](
             start.nth(step * tiling.unroll + i).prefetch(name)
 
     def prefetch_for_later_block() -> None:
-        block = lax.min(machine.block + tiling.blocks_ahead, machine.grid.blocks - 1)
-        prefetch(first.of_block(block), 0)
+        prefetch(first.of_block(machine.later_block(tiling.blocks_ahead)), 0)
 
     def advance(step: Index, held: _Held | None, state: T) -> T:
         cursors = [first.nth(step * tiling.unroll + i) for i in range(tiling.unroll)]

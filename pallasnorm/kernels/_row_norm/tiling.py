@@ -8,7 +8,7 @@ import numpy as np
 
 from pallasnorm._types import Arrays, RowNormOptions
 from pallasnorm.kernels._axes import cdiv, full_shape, replace
-from pallasnorm.kernels._simt import LANES, Grid, Tile, stage_shape
+from pallasnorm.kernels._simt import ACCESS_BYTES, LANES, Grid, Tile, stage_shape
 from pallasnorm.kernels._target import Target
 
 MAX_WIDTH = 65536
@@ -101,13 +101,13 @@ def obstacle(options: RowNormOptions, rows: int, width: int, target: Target) -> 
 def possible_teams(width: int, dtypes: Iterable[np.dtype], target: Target) -> Iterator[Tiling]:
     """Every team that could share a row, with the longest vectors that fit, and with 8 bytes."""
     itemsize = max(dtype.itemsize for dtype in dtypes)
-    widest = math.gcd(width, 16 // itemsize)
+    widest = math.gcd(width, ACCESS_BYTES // itemsize)
     sizes = [(1 << bit, 1) for bit in range(LANES.bit_length())]
     if target.warpgroups:
         clusters = target.cluster_sizes(1, 2, 4, 8)
         counts = range(1, BLOCK_WARPGROUPS + 1)
         sizes += [(LANES * n * c, c) for c in clusters for n in counts if n * c > 1]
-    for vector in (widest, widest // 2) if widest * itemsize == 16 else (widest,):
+    for vector in (widest, widest // 2) if widest * itemsize == ACCESS_BYTES else (widest,):
         # With fewer lanes, an access would touch many cache lines and use little of each.
         fewest = min(8 if vector * itemsize >= 8 else 16, cdiv(width, vector))
         for lanes, cluster in sizes:

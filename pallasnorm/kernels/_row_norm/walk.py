@@ -71,7 +71,7 @@ class Walk:
         first, tiling, machine = self.first, self.first.tiling, self.first.machine
         if not tiling.blocks_ahead:
             return
-        block = lax.min(machine.block + tiling.blocks_ahead, machine.grid.blocks - 1)
+        block = machine.later_block(tiling.blocks_ahead)
         later = dataclasses.replace(first, index=_axes.unravel(block, tiling.blocks(first.shape)))
         for ref in self.operands_gmem.values():
             if ref.shape == first.shape:

@@ -186,6 +186,10 @@ class Machine(abc.ABC):
         Returns a `(MAX_SUMS, team_warps)` ref.
         """
 
+    def later_block(self, distance: int) -> jax.Array:
+        """The index of the block that much later in the grid, or of the last one."""
+        return lax.min(self.block + distance, self.grid.blocks - 1)
+
     def row_sums(
         self, tile: Tile, values: Sequence[jax.Array], *, step: Index = 0, round: int = 0
     ) -> list[jax.Array]:
