@@ -170,6 +170,8 @@ SUITES = {
         rope:4x4096x32x128:bf16 rope_pairs:4x4096x32x128:bf16 rope_thd:16384x32x128:bf16
         rms_rope:4x4096x32x128:bf16 rope_sbhd:4096x4x32x128:bf16 rope_bhsd:4x32x4096x128:bf16
         rope_partial:4x4096x32x128:bf16 rope:4x4096x8x128:bf16 rope_decode:32x1x32x128:bf16
+        rope:8x4096x32x32:bf16 rope:4x4096x8x512:bf16 rope_partial:16x2048x20x64:f16
+        rms_rope:2x4096x32x128:f32
     """.split(),
     "batch_norm": """
         bn_nchw:512x128x64x64:f16 bn_nchw:64x32x64x64:f32 bn_nchw:512x128x8x8:f16

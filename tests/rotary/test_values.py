@@ -120,6 +120,38 @@ def test_cached(case, implementation):
     check_cached(implementation, shape, **options)
 
 
+# x, the options, and the tiling's sizes, row axis and fastest axes. Each shape is used once,
+# since a launch that is traced already chooses no tiling.
+WALKS = {
+    "heads as rows": ((2, 3, 16, 128), {}, ((2, 3, 16), "h", ("b",))),
+    "tokens as rows": ((2, 15, 3, 128), {"half": True}, ((2, 15, 3), "s", ("b",))),
+    "short heads merged": ((2, 47, 3, 16), {"half": True}, ((2, 141, 1), "s", ("b",))),
+    "samples and heads merged": ((2, 7, 3, 32), {"layout": "sbhd"}, ((42, 1, 1), "s", ())),
+    "merged within a position": (
+        (5, 2, 6, 64),
+        {"layout": "sbhd", "batched": True},
+        ((2, 30, 1), "b", ()),
+    ),
+    "heads first": ((2, 31, 3, 128), {"layout": "bhsd"}, ((2, 3, 31), "s", ("b", "h"))),
+}
+
+
+@pytest.mark.parametrize("walk", WALKS)
+def test_each_walk_over_the_heads(walk, kernels, monkeypatch):
+    shape, options, expected = WALKS[walk]
+    choose, chosen = tiling.choose, set()
+
+    def record(*arguments):
+        found = choose(*arguments)
+        chosen.add((tuple(found.sizes.values()), found.row_axis, found.fastest))
+        return found
+
+    monkeypatch.setattr(tiling, "choose", record)
+    monkeypatch.setattr(tiling, "_CACHED_BYTES", 0)
+    check_cached(kernels, shape, BF16, **options)
+    assert chosen == {expected}
+
+
 @hypothesis.settings(max_examples=6)
 @hypothesis.given(data=st.data())
 def test_mixtures(data, implementation):
@@ -154,6 +186,7 @@ def test_mixtures(data, implementation):
         (4, 512, 32, 128),
         (1, 777, 7, 512),
         (64, 1, 32, 128),
+        (3, 4099, 17, 128),  # Its table would leave L2.
     ],
 )
 def test_large(shape, weight, monkeypatch):
@@ -161,6 +194,22 @@ def test_large(shape, weight, monkeypatch):
     check_cached(
         "pallas", shape, BF16, weight=shape[-1:] if weight else None, interleaved=shape[-1] == 96
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize(
+    ("shape", "rotary_dim"),
+    [((3, 901, 5, 16), 16), ((2, 901, 12, 64), 32), ((2, 333, 7, 128), 128)],
+)
+def test_large_with_picked_rows(shape, rotary_dim, dtype):
+    freqs = 10 * normal("freqs", (1000, rotary_dim))
+    positions = np.random.default_rng(0).integers(0, len(freqs), shape[:2], np.int32)
+    function = functools.partial(
+        pallasnorm.rope_freqs, freqs=freqs, positions=positions, rotary_dim=rotary_dim
+    )
+    rows, x = f64(freqs)[positions, None], normal("x", shape, dtype)
+    check(function, x, np.cos(rows), np.sin(rows), "pallas", rotary_dim=rotary_dim)
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])

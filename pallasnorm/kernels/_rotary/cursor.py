@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 
 from pallasnorm._types import RotaryOptions
 from pallasnorm.kernels import _axes
-from pallasnorm.kernels._rotary.tiling import Axis, Tiling, axes_of
+from pallasnorm.kernels._rotary.operands import Axis, axes_of
+from pallasnorm.kernels._rotary.tiling import Tiling
 from pallasnorm.kernels._simt import Index, Machine, Place, Ref, Tile
 
 type Parts = Sequence[jax.Array]
@@ -32,9 +34,9 @@ class Cursor:
 
     def of_block(self, block: jax.Array) -> "Cursor":
         """Where a block of the grid starts."""
-        blocks = self.tiling.blocks
-        index = dict(zip(blocks, _axes.unravel(block, list(blocks.values())), strict=True))
-        return dataclasses.replace(self, index=index)
+        blocks, order = self.tiling.blocks, self.tiling.order
+        coordinates = _axes.unravel(block, [blocks[axis] for axis in order])
+        return dataclasses.replace(self, index=dict(zip(order, coordinates, strict=True)))
 
     @property
     def tiles(self) -> list[Tile]:
@@ -124,12 +126,16 @@ class Cursor:
 
     def _place(self, view: Ref, tile: Tile) -> Place:
         height = self.tiling.sizes[self.tiling.row_axis]
-        if view.shape[0] < height:
+        if view.shape[0] == 1 < height:
             return tile.at(self._rows * 0, row_limit=1)
-        return tile.at(self._rows, row_limit=_axes.cdiv(height, tile.rows) * tile.rows)
+        # Where heads are merged into the rows, several rows share a row of angles.
+        shared, limit = height // view.shape[0], _axes.cdiv(height, tile.rows) * tile.rows
+        rows = self._rows if shared == 1 else lax.div(self._rows, shared)
+        return tile.at(rows, row_limit=_axes.cdiv(limit, shared))
 
     def _load(self, view: Ref, tile: Tile, picked: jax.Array | None = None) -> jax.Array:
-        place = self._place(view, tile)
-        if picked is not None:
+        if picked is None:
+            place = self._place(view, tile)
+        else:
             place = dataclasses.replace(tile.at(picked), scattered=True)
         return self.machine.widen(tile, self.machine.load(view, place))

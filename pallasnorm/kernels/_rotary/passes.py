@@ -15,6 +15,7 @@ from pallasnorm._types import PADDING, Arrays, RotaryOptions, Shapes
 from pallasnorm.kernels import _partial_sums, _simt
 from pallasnorm.kernels._rotary import tiling as tilings
 from pallasnorm.kernels._rotary.cursor import Cursor, Parts
+from pallasnorm.kernels._rotary.merging import merge_heads
 from pallasnorm.kernels._rotary.tiling import Tiling
 from pallasnorm.kernels._simt import Grid, Index, Machine, Ref
 from pallasnorm.kernels._target import Target
@@ -35,20 +36,27 @@ def forward(options: RotaryOptions, inputs: Arrays, results: Shapes, target: Tar
 
     if 0 in results["y"].shape:
         return {"y": jnp.zeros_like(results["y"])}
-    tiling = tilings.choose(options, inputs, results, target)
-    return _launch(body, options, inputs, results, tiling, target, "rotary_forward")
+    operands, outputs = merge_heads(options, inputs, results)
+    tiling = tilings.choose(options, operands, outputs, target)
+    computed = _launch(body, options, operands, outputs, tiling, target, "rotary_forward")
+    return {"y": computed["y"].reshape(results["y"].shape)}
 
 
 def backward(options: RotaryOptions, inputs: Arrays, results: Shapes, target: Target) -> Arrays:
     """Computes the gradients of `x` and `weight` from `d_y`. Only a norm needs `x` itself."""
     if any(0 in x.shape[:-1] for name, x in inputs.items() if name in ("d_y", "positions")):
         return {name: jnp.zeros_like(result) for name, result in results.items()}
+    computed = _gradients(options, *merge_heads(options, inputs, results), target)
+    return {name: computed[name].reshape(result.shape) for name, result in results.items()}
+
+
+def _gradients(options: RotaryOptions, inputs: Arrays, results: Shapes, target: Target) -> Arrays:
     tiling = tilings.choose(options, inputs, results, target)
     head_size, row_axis = inputs["d_y"].shape[-1], tiling.row_axis
     full = jax.ShapeDtypeStruct((*tiling.sizes.values(), head_size), jnp.float32)
     if "x" in results and results["x"].shape != full.shape:
         # Under `vmap` over the tables or the weight, one x has served many results.
-        each = backward(options, inputs, results | {"x": full}, target)
+        each = _gradients(options, inputs, results | {"x": full}, target)
         return each | _partial_sums.finish(each, {"x": results["x"]}, target)
 
     def body(first: Cursor, outputs_gmem: dict[str, Ref], sums_smem: list[Ref]) -> None:

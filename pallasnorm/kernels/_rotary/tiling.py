@@ -2,21 +2,29 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pallasnorm._types import Arrays, RotaryOptions, Shapes
 from pallasnorm.kernels._axes import cdiv
-from pallasnorm.kernels._simt import WARP, Tile
+from pallasnorm.kernels._rotary.operands import (
+    ANGLES,
+    TABLES,
+    Axis,
+    axes_of,
+    heads,
+    itemsize,
+    varying,
+)
+from pallasnorm.kernels._simt import ACCESS_BYTES, WARP, Tile
 from pallasnorm.kernels._target import Target
 
 MAX_HEAD_SIZE = 1024
 MAX_HEADS = 2**31 - 2**24
-_HEADS = ("x", "y", "d_y")
+HARMLESS_PADDING = 1.15
 # Below this, a prefetch for later blocks costs more than it gains, unless those blocks are few.
 _LARGE_BYTES = 96 << 20
-
-type Axis = int | str
-"""A batch axis by its number, or one of the op's by its letter."""
+# A table stays in L2 while its copies in both halves, and the heads between two reads, are smaller.
+_CACHED_BYTES = 18 << 20
 
 
 class Span(NamedTuple):
@@ -40,6 +48,7 @@ class Tiling:
       unroll: Tiles along `reuse_axis` that a block loads at once.
       steps: How many times it does so.
       blocks_ahead: In its last step, it prefetches the first tiles of the block this much later.
+      fastest: The axes that the grid walks first. Otherwise it follows memory.
     """
 
     sizes: dict[Axis, int]
@@ -50,6 +59,7 @@ class Tiling:
     unroll: int = 1
     steps: int = 1
     blocks_ahead: int = 0
+    fastest: tuple[Axis, ...] = ()
 
     @property
     def blocks(self) -> dict[Axis, int]:
@@ -57,6 +67,11 @@ class Tiling:
         if self.reuse_axis is not None:
             tiles[self.reuse_axis] //= self.unroll * self.steps
         return tiles
+
+    @property
+    def order(self) -> list[Axis]:
+        """The axes of the grid, from the slowest."""
+        return sorted(self.sizes, key=lambda axis: axis in self.fastest)
 
     @property
     def tiles(self) -> dict[Axis, int]:
@@ -77,98 +92,127 @@ def obstacle(options: RotaryOptions, operands: Arrays) -> str | None:
     return None
 
 
-def axes_of(options: RotaryOptions, name: str, array: Any) -> tuple[Axis, ...]:
-    """The axes of an operand or a result, but the last."""
-    letters = options.axes(name)
-    return (*range(len(array.shape) - 1 - len(letters)), *letters)
-
-
 def choose(options: RotaryOptions, operands: Arrays, results: Shapes, target: Target) -> Tiling:
-    arrays: list[tuple[str, Any]] = [*operands.items(), *results.items()]
-    heads = [(name, x) for name, x in arrays if name in _HEADS]
-
-    def varying(*names: str) -> dict[Axis, int]:
-        return {
-            axis: size
-            for name, x in arrays
-            for axis, size in zip(axes_of(options, name, x), x.shape, strict=False)
-            if name in names and size > 1
-        }
-
-    known = varying(*operands)
-    order = axes_of(options, "x", heads[0][1])
-    sizes = {axis: known.get(axis, 1) for axis in order}
-    itemsize = max(x.dtype.itemsize for _, x in heads)
+    x, known = heads(operands)[0], varying(options, operands, operands)
+    sizes = {axis: known.get(axis, 1) for axis in axes_of(options, "x", x)}
+    size = itemsize(operands, results)
 
     # A block has one weight, and one sum of its gradient.
-    free = [axis for axis in sizes if axis not in varying("weight")]
-    angle_axes = varying("cos", "sin", "freqs", "inv_freq", "positions")
+    free = [axis for axis in sizes if axis not in varying(options, operands, ["weight"])]
+    angle_axes = varying(options, operands, ANGLES)
+    merged = [axis for axis in sizes if angle_axes.get(axis, sizes[axis]) < sizes[axis]]
+    reuse_axes = [axis for axis in reversed(free) if axis not in angle_axes]
 
     def along(axis: Axis, vector_bytes: int) -> Tiling:
-        pairs, spans = _tiles(options, heads[0][1].shape[-1], max(vector_bytes // itemsize, 2))
+        pairs, spans = head_tiles(options, x.shape[-1], vector_bytes // size)
         return Tiling(sizes=sizes, pairs=pairs, spans=spans, row_axis=axis)
 
     def reusable(tiling: Tiling) -> int:
-        return max((tiling.tiles[axis] for axis in free if axis not in angle_axes), default=1)
+        return max((tiling.tiles[axis] for axis in reuse_axes), default=1)
 
     def cost(tiling: Tiling) -> tuple[float, ...]:
-        axis = tiling.row_axis
-        padding = tiling.tiles[axis] * tiling.pairs.rows / sizes[axis]
+        padded = max(padding(sizes[tiling.row_axis], tiling.pairs), HARMLESS_PADDING)
         if "weight" in results:
-            return max(padding, 1.15), -min(reusable(tiling) * tiling.pairs.rows, 512)
-        return max(padding, 1.15), -min(reusable(tiling), 1 if "cos" in operands else 4)
+            return padded, -min(reusable(tiling) * tiling.pairs.rows, 512)
+        return padded, -min(reusable(tiling), 1 if "cos" in operands else 4)
 
     # In order of preference: rows that are neighbours in memory gain 3%. A block with one tile
     # gains more from whole vectors.
-    reuse = _reuse(options, operands, results)
-    choices = [(axis, size) for axis in reversed(free) for size in (16, 8)]
+    reuse = 1 if merged and "cos" in operands else _reuse(options, operands, results)
+    vectors = (ACCESS_BYTES, ACCESS_BYTES // 2)
+    choices = [(axis, vector) for axis in merged or reversed(free) for vector in vectors]
     if reuse == 1:
         choices.sort(key=lambda choice: -choice[1])
     tiling = min((along(*choice) for choice in choices), key=cost)
     if reusable(tiling) > 1:
-        axis = max((a for a in reversed(free) if a not in angle_axes), key=tiling.tiles.__getitem__)
+        axis = max(reuse_axes, key=tiling.tiles.__getitem__)
         # Reuse only once there are blocks enough for every SM.
-        spare = max(math.prod(tiling.tiles.values()) // (4 * target.multiprocessors), 1)
-        reuse = min(spare, reuse)
-        elements = sum(span.tile.elements for span in tiling.spans) * max(len(heads) - 1, 1)
-        at_once = 32 if options.epsilon is not None and "y" in results else 64  # For registers.
-        unroll = _divisor(tiling.tiles[axis], min(reuse, max(at_once // elements, 1)))
+        reuse = min(max(math.prod(tiling.tiles.values()) // (4 * target.multiprocessors), 1), reuse)
+        tile_bytes = sum(span.tile.elements for span in tiling.spans) * size * len(heads(operands))
+        at_once = 64 if options.epsilon is not None and "y" in results else 128  # For registers.
+        unroll = _divisor(tiling.tiles[axis], min(reuse, max(at_once // tile_bytes, 1)))
         steps = _divisor(tiling.tiles[axis] // unroll, max(reuse // unroll, 1))
         tiling = dataclasses.replace(tiling, reuse_axis=axis, unroll=unroll, steps=steps)
-
-    read = [x for name, x in operands.items() if name in _HEADS]
-    if read[0].nbytes < _LARGE_BYTES // (4 if "weight" in results else 1):
-        return tiling
-    step_bytes = (
-        sum(x.shape[-1] * x.dtype.itemsize for x in read) * tiling.pairs.rows * tiling.unroll
+    return dataclasses.replace(
+        tiling,
+        blocks_ahead=_blocks_ahead(tiling, operands, results, target),
+        fastest=_fastest(options, operands, sizes),
     )
-    return dataclasses.replace(tiling, blocks_ahead=target.blocks_ahead(step_bytes))
 
 
-def _reuse(options: RotaryOptions, operands: Arrays, results: Shapes) -> int:
-    """Tiles for a block. Small blocks are fastest, until what their tiles share costs more."""
-    if "weight" in results:
-        return 32  # Each block writes a partial row.
-    if "cos" not in operands:
-        return 2 if options.y_dtype.itemsize == 2 else 8  # Fast or exact sines.
-    is_light = operands["cos"].shape[-1] * operands["cos"].dtype.itemsize <= 2 * options.rotary_dim
-    return 1 if is_light and options.epsilon is None else 4
+def padding(height: int, tile: Tile) -> float:
+    """Rows of tiles for each row of an array."""
+    return cdiv(height, tile.rows) * tile.rows / height
 
 
-def _tiles(options: RotaryOptions, head_size: int, max_vector: int) -> tuple[Tile, list[Span]]:
-    count, unrotated = options.rotary_dim // 2, head_size - options.rotary_dim
-    rest_vector = math.gcd(options.rotary_dim, head_size, max_vector)
+def is_light(options: RotaryOptions, operands: Arrays) -> bool:
+    """Whether the rows of `cos` and `sin` are so small that each tile may as well load its own."""
+    row_bytes = operands["cos"].shape[-1] * operands["cos"].dtype.itemsize
+    return options.epsilon is None and row_bytes <= options.rotary_dim * itemsize(operands)
+
+
+def head_tiles(options: RotaryOptions, head_size: int, max_vector: int) -> tuple[Tile, list[Span]]:
+    """`Tiling.pairs` and `Tiling.spans`."""
+    end, count, unrotated = (
+        options.rotary_dim,
+        options.rotary_dim // 2,
+        head_size - options.rotary_dim,
+    )
+    rest_vector = math.gcd(end, head_size, max_vector)
     vector = rest_vector // 2 if options.interleaved else math.gcd(count, rest_vector)
-    # A lane holds two vectors of x: one in each half, or two of interleaved pairs.
-    needed = max(cdiv(count, vector * (1 + options.interleaved)), cdiv(unrotated, 2 * rest_vector))
+    # A lane holds two vectors of x: one in each half, or two of interleaved pairs. Of a short
+    # rest it holds one: with fewer lanes, an access would use little of many cache lines.
+    rest_vectors = unrotated // rest_vector
+    rest_lanes = cdiv(rest_vectors, 2 if rest_vectors > 4 and unrotated > end else 1)
+    needed = max(cdiv(count, vector * (1 + options.interleaved)), rest_lanes)
     lanes = min(1 << (needed - 1).bit_length(), WARP)
-    pairs, end = Tile.covering(count, lanes, vector), options.rotary_dim
+    pairs = Tile.covering(count, lanes, vector)
     spans = [Span(0, count, pairs), Span(count, end, pairs)]
     if options.interleaved:
         spans = [Span(0, end, Tile.covering(end, lanes, 2 * vector))]
     if unrotated:
         spans.append(Span(end, head_size, Tile.covering(unrotated, lanes, rest_vector)))
     return pairs, spans
+
+
+def _reuse(options: RotaryOptions, operands: Arrays, results: Shapes) -> int:
+    """Tiles for a block. Small blocks are fastest, until what their tiles share costs more."""
+    if "weight" in results:
+        return 32  # Each block writes a partial row.
+    if "cos" in operands:
+        return 1 if is_light(options, operands) else 4
+    if "r" not in options.table_axes:
+        return 2
+    # The block waits for its positions, then for their angles, and then for their sines.
+    has_two_angles = operands["freqs"].shape[-1] == options.rotary_dim
+    return 4 if has_two_angles or options.y_dtype.itemsize == 4 else 2
+
+
+def _blocks_ahead(tiling: Tiling, operands: Arrays, results: Shapes, target: Target) -> int:
+    read, least = heads(operands), _LARGE_BYTES
+    if "weight" in results:
+        if itemsize(operands) == 4:
+            return 0  # Such a block has enough in flight, and a prefetch would cost it 3 to 7%.
+        least //= 4
+    if read[0].nbytes < least:
+        return 0
+    head_bytes = sum(x.shape[-1] * x.dtype.itemsize for x in read)
+    return target.blocks_ahead(head_bytes * tiling.pairs.rows * tiling.unroll)
+
+
+def _fastest(options: RotaryOptions, operands: Arrays, sizes: dict[Axis, int]) -> tuple[Axis, ...]:
+    """The axes that would each read the table from DRAM again, if the grid followed memory.
+
+    Where the table stays in L2, following memory is up to 6% faster.
+    """
+    x, axes = heads(operands)[0], list(sizes)
+    outer, inner = axes[: axes.index("s")], axes[axes.index("s") :]
+    passing = math.prod(sizes[axis] for axis in inner) * x.shape[-1] * x.dtype.itemsize
+    tables = sum(operands[name].nbytes for name in operands.keys() & TABLES)
+    read = min(tables, 4 * passing)  # Positions may pick few of a long table's rows.
+    if not tables or passing + 2 * read < _CACHED_BYTES:
+        return ()
+    return tuple(axis for axis in outer if axis not in varying(options, operands, TABLES))
 
 
 def _divisor(number: int, limit: int) -> int:

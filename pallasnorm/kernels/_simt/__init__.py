@@ -15,12 +15,22 @@ from pallasnorm.kernels._simt.interpreter import InterpretedMachine
 from pallasnorm.kernels._simt.machine import Grid, Machine, Ref
 from pallasnorm.kernels._simt.ring import stage_shape
 from pallasnorm.kernels._simt.stream import Stream, stream_buffers
-from pallasnorm.kernels._simt.tile import ACCESS_BYTES, LANES, WARP, Index, Place, Tile, lane_index
+from pallasnorm.kernels._simt.tile import (
+    ACCESS_BYTES,
+    LANES,
+    LINE_BYTES,
+    WARP,
+    Index,
+    Place,
+    Tile,
+    lane_index,
+)
 from pallasnorm.kernels._target import Target
 
 __all__ = [
     "ACCESS_BYTES",
     "LANES",
+    "LINE_BYTES",
     "WARP",
     "Grid",
     "Index",

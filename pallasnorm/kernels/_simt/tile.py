@@ -12,8 +12,8 @@ WARP = 32
 LANES = 128
 ACCESS_BYTES = 16
 """The most that a lane moves in one instruction."""
+LINE_BYTES = 128
 _ANY = 2**31 - 1
-_LINE_BYTES = 128
 
 type Index = jax.Array | int
 
@@ -151,7 +151,7 @@ class Place:
     def lines(self, itemsize: int) -> "Place":
         """The same rectangle for `Machine.prefetch`: each vector is a cache line."""
         run = self.tile.run
-        lines = self.regrouped(Tile.covering(run.columns, run.lanes, _LINE_BYTES // itemsize))
+        lines = self.regrouped(Tile.covering(run.columns, run.lanes, LINE_BYTES // itemsize))
         # A lane whose line is another tile's falls outside.
         columns = jnp.where(lines.tile.lane_columns() < run.columns, lines.columns, _ANY)
         return Place(lines.tile, self.rows, columns, self.row_limit)
