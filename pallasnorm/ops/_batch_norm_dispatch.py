@@ -118,7 +118,10 @@ class _Backward(_BatchOperation):
         sums = [Result(name, _FLOAT32, axes) for name in ("bias", "weight")]
         own = run(alone, inputs, sums + [r for r in results if r.name == "residual"])
         count = math.prod(x.shape[axis] for axis in axes)
-        means = self.group.mean({"mean_g": own["bias"] / count, "mean_gx": own["weight"] / count})
+        # The members share their statistics, but each may have a weight of its own.
+        weight = inputs["weight"].astype(_FLOAT32) if "weight" in inputs else 1.0
+        sums_of = {"mean_g": own["bias"], "mean_gx": own["weight"]}
+        means = self.group.mean({name: total * weight / count for name, total in sums_of.items()})
         # The kernel divides these by this device's count.
         means |= {n: inputs[n] / self.group.size for n in ("d_mean", "d_var") if n in inputs}
         d_x = [result for result in results if result.name == "x"]

@@ -35,12 +35,12 @@ def gradients(options: BatchNormOptions, operands: Arrays, average: Average) -> 
         g = jax.jvp(_ACTIVATIONS[options.activation], (z,), (g,))[1]
     rstd = lax.rsqrt(values["var"] + options.epsilon)
     normalised = (values["x"] - values["mean"]) * rstd
-    d_x = g
+    d_x = g * values.get("weight", 1.0)
     if "mean_g" in values:
-        d_x = g - values["mean_g"] - normalised * values["mean_gx"]
+        d_x = d_x - values["mean_g"] - normalised * values["mean_gx"]
     elif options.training:
-        d_x = g - average(g) - normalised * average(g * normalised)
-    d_x = d_x * rstd * values.get("weight", 1.0)
+        d_x = d_x - average(d_x) - normalised * average(d_x * normalised)
+    d_x = d_x * rstd
     if "d_mean" in values or "d_var" in values:
         count = math.prod(values["x"].shape[axis] for axis in options.reduced_axes)
         from_var = 2 * (values["x"] - values["mean"]) * values.get("d_var", 0.0)

@@ -32,7 +32,7 @@ _MEANS = {"bias": "mean_g", "weight": "mean_gx"}
 def backward(options: BatchNormOptions, inputs: Arrays, results: Shapes, target: Target) -> Arrays:
     """Computes the gradients in `results` from `d_y`, `x`, `mean`, `var` and the parameters.
 
-    `mean_g` and `mean_gx` among the inputs stand in for this device's own means.
+    `mean_g` and `mean_gx` among the inputs stand in for this device's own means times the weight.
     """
     if any(x.size == 0 for x in inputs.values()):
         return {name: jnp.zeros_like(result) for name, result in results.items()}
@@ -94,7 +94,8 @@ def _body(options: BatchNormOptions, sweep: Sweep, outputs_gmem: dict[str, Ref])
     def write_d_x(piece: Piece, g: jax.Array) -> None:
         d_x = g * factor
         if options.training:
-            offset, slope = channel["mean_g"] * factor, channel["mean_gx"] * rstd * factor
+            lacking = rstd if "mean_g" in sweep.operands_gmem else factor
+            offset, slope = channel["mean_g"] * lacking, channel["mean_gx"] * rstd * lacking
             if "d_mean" in channel:
                 offset -= channel["d_mean"] * (1 / sweep.geometry.count)
             if "d_var" in channel:
