@@ -1,5 +1,6 @@
 """Every use of a JAX name that is not public, and every difference between JAX versions."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from jax.interpreters import partial_eval
 
 __all__ = [
     "READ_ONLY_REF",
+    "compiles_when_eager",
     "extend_axis_env_nd",
     "late_callback",
     "lowers_with_devices",
@@ -26,6 +28,11 @@ __all__ = [
 # JAX 0.12 assumes that inline code writes to a ref unless told, and refuses that for an input.
 _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 READ_ONLY_REF = plgpu.RefType(**_READ_ONLY)
+
+
+def compiles_when_eager(primitive: Primitive) -> None:
+    """As JAX's own do. A plain `jit` would call itself under `disable_jit` and `debug_nans`."""
+    primitive.def_impl(functools.partial(dispatch.apply_primitive, primitive))
 
 
 def lowers_with_devices(primitive: Primitive) -> None:

@@ -4,23 +4,15 @@ It stands outside the `jax.custom_vjp`, so that `vmap` folds into the kernel bef
 The other way round, a shared weight would get a gradient for each example, summed afterwards.
 """
 
-import functools
 from typing import Any
 
-import jax
 from jax.extend.core import Primitive
 
 from pallasnorm import _compat
-from pallasnorm.transforms._call import Call
 
 kernel_p = Primitive("pallasnorm_kernel")
 kernel_p.multiple_results = True
-
-
-@kernel_p.def_impl
-@functools.partial(jax.jit, static_argnames="call")
-def _run_eagerly(*inputs: jax.Array, call: Call) -> list[jax.Array]:
-    return list(kernel_p.bind(*inputs, call=call))
+_compat.compiles_when_eager(kernel_p)
 
 
 def _drop_unused_results(used: list[bool], equation: Any) -> tuple[list[bool], Any]:

@@ -117,6 +117,15 @@ def test_grad_of_vmap_writes_no_gradient_for_each_example():
     assert h100.compile_for_one(function, xs, w).memory_analysis().temp_size_in_bytes < 4096 * 512
 
 
+def test_debugging_modes(kernels):
+    function = OPS["rms_norm"](kernels)
+    with jax.disable_jit():
+        results = grad_of(function)(X, W)
+    assert_trees_close(results, grad_of(OPS["rms_norm"]("xla"))(X, W))
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="pallasnorm_kernel"):
+        jax.jit(lambda x: pallasnorm.rms_norm(x, epsilon=0, implementation=kernels))(X * 0)
+
+
 def test_a_second_eager_call_traces_nothing(kernels):
     x, w = jnp.asarray(X), jnp.asarray(W)
     pallasnorm.rms_norm(x, w, implementation=kernels).block_until_ready()
