@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+from types import SimpleNamespace
 
 # The interpreter gives each warpgroup of a cluster a thread of XLA's pool.
 os.environ.setdefault("PJRT_NPROC", "32")
@@ -82,3 +83,15 @@ def fresh_warnings():
     from pallasnorm._warnings import warn_once
 
     warn_once.cache_clear()
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch, fresh_warnings):
+    """Makes `None` choose as on a GPU host."""
+    from pallasnorm.ops import _implementation
+
+    def use(capability="9.0"):
+        card = SimpleNamespace(compute_capability=capability, core_count=132, device_kind="card")
+        monkeypatch.setattr(_implementation, "_local_gpu", lambda: card)
+
+    return use

@@ -1,14 +1,12 @@
 """The choice between the kernels and the reference."""
 
 import warnings
-from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
 import pallasnorm
-from pallasnorm.ops import _implementation
 from tests.support import h100
 from tests.support.checks import assert_trees_close, kernel_calls, normal
 from tests.transforms import ops
@@ -23,15 +21,6 @@ UNSERVED = {
         np.ones((1, 1, 1026), X.dtype), np.arange(1), X[0, :8], **k
     ),
 }
-
-
-@pytest.fixture
-def pretend_gpu(monkeypatch, fresh_warnings):
-    def use(capability="9.0"):
-        card = SimpleNamespace(compute_capability=capability, core_count=132, device_kind="card")
-        monkeypatch.setattr(_implementation, "_local_gpu", lambda: card)
-
-    return use
 
 
 def test_an_unknown_name():

@@ -122,10 +122,14 @@ def sharded_like(operand: jax.Array, x: jax.Array, shape: Sequence[int]) -> jax.
 
     So a weight may come sharded as in FSDP, and its gradient goes back that way.
     """
-    sharding = jax.typeof(operand).sharding
-    if not any(sharding.spec):
+    sharding, of_x = jax.typeof(operand).sharding, jax.typeof(x).sharding
+    if any(sharding.spec):
+        cuts = zip(of_x.spec, shape, strict=True)
+        sharding = sharding.update(spec=PartitionSpec(*(None if n == 1 else a for a, n in cuts)))
+    elif sharding.mesh.empty and of_x.mesh.explicit_axes:
+        # Off the mesh, it could have no gradient for each example of a sharded batch.
+        sharding = jax.NamedSharding(of_x.mesh, PartitionSpec())
+    else:
         return operand.reshape(shape)
-    cuts = zip(jax.typeof(x).sharding.spec, shape, strict=True)
-    spec = PartitionSpec(*(None if size == 1 else axes for axes, size in cuts))
-    reshaped: jax.Array = jax.lax.reshape(operand, shape, out_sharding=sharding.update(spec=spec))
+    reshaped: jax.Array = jax.lax.reshape(operand, shape, out_sharding=sharding)
     return reshaped

@@ -1,5 +1,8 @@
 """The arithmetic of the rotary ops, on checked operands."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -88,24 +91,28 @@ def _like_x(options: RotaryOptions, name: str, values: Arrays) -> jax.Array:
     if options.axes(name) != "r":
         return _rearrange(values[name], options.axes(name), options.x_axes)
     positions = _like_x(options, "positions", values)
-    rows = _pick_rows(values[name], positions[..., 0])
+    meshes = [jax.typeof(x).sharding.mesh for x in values.values()]
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    rows = _pick_rows(values[name], positions[..., 0], mesh)
     inside = (positions >= 0) & (positions < values[name].shape[-2])
     if options.padded:
         inside |= positions == PADDING
     return jnp.where(inside, rows, jnp.nan)
 
 
-def _pick_rows(table: jax.Array, positions: jax.Array) -> jax.Array:
+def _pick_rows(table: jax.Array, positions: jax.Array, explicit_mesh: Any) -> jax.Array:
     """`table[positions]`, for each index of the batch axes that they both have in front."""
     if table.ndim > 2:
-        size = max(len(table), len(positions))
-        table, positions = (jnp.broadcast_to(x, (size, *x.shape[1:])) for x in (table, positions))
-        return jax.vmap(_pick_rows)(table, positions)
+        # One that broadcasts stays unmapped: a broadcast copy would lack the other's sharding.
+        axes = [None if len(x) == 1 else 0 for x in (table, positions)]
+        each = functools.partial(_pick_rows, explicit_mesh=explicit_mesh)
+        arrays = [x[0] if len(x) == 1 else x for x in (table, positions)]
+        return jax.vmap(each, axes, axis_size=None if 0 in axes else 1)(*arrays)
     if len(table) == 0:
         table = jnp.zeros((1, table.shape[1]), table.dtype)
-    sharding = jax.typeof(positions).sharding
-    explicit = sharding if sharding.mesh.explicit_axes else None
-    return table.at[positions].get(mode="clip", out_sharding=explicit)
+    spec = jax.typeof(positions).sharding.spec
+    sharding = None if explicit_mesh is None else jax.NamedSharding(explicit_mesh, spec)
+    return table.at[positions].get(mode="clip", out_sharding=sharding)
 
 
 def _rearrange(array: jax.Array, have: str, want: str) -> jax.Array:

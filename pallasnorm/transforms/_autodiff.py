@@ -12,7 +12,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from pallasnorm.transforms._bind import bind
+from pallasnorm.transforms._bind import bind, placed
 from pallasnorm.transforms._call import Backward, Call, Result
 
 type _Tangents = dict[int, jax.Array]
@@ -117,8 +117,10 @@ def _with(primals: Sequence[jax.Array], moved: _Tangents) -> list[jax.Array]:
 
 
 def _reference_tangents(call: Call, primals: Sequence[jax.Array], moving: _Tangents) -> Any:
-    start = {i: primals[i] for i in moving}
-    return jax.jvp(lambda moved: call.reference(*_with(primals, moved)), (start,), (moving,))[1]
+    def reference(moved: _Tangents) -> list[jax.Array]:
+        return placed(call, primals, call.reference(*_with(primals, moved)))
+
+    return jax.jvp(reference, ({i: primals[i] for i in moving},), (moving,))[1]
 
 
 def _refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:

@@ -15,10 +15,15 @@ from pallasnorm.transforms._primitive import kernel_p
 def bind(call: Call, inputs: Sequence[jax.Array]) -> list[jax.Array]:
     if call.operation.is_pooled():
         return call.in_parts(inputs, bind)
-    results = kernel_p.bind(*align(call, inputs), call=call)
+    return placed(call, inputs, kernel_p.bind(*align(call, inputs), call=call))
+
+
+def placed(
+    call: Call, inputs: Sequence[jax.Array], results: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """The results, cut along Explicit mesh axes as the inputs came."""
     types = [jax.typeof(x) for x in inputs]
-    placement = Placement.of(call, types)
-    specs = map(placement.given_spec, call.result_labels(inputs))
+    specs = map(Placement.of(call, types).given_spec, call.result_labels(inputs))
     return [_reshard(x, mesh_of(types), spec) for x, spec in zip(results, specs, strict=True)]
 
 
@@ -58,7 +63,10 @@ def mesh_of(types: Sequence[Any]) -> Any:
 
 
 def _reshard(x: jax.Array, mesh: Any, spec: PartitionSpec) -> jax.Array:
-    if not mesh.explicit_axes or jax.typeof(x).sharding == NamedSharding(mesh, spec):
+    sharding = jax.typeof(x).sharding
+    # An array on no mesh is whole on every device, and `vmap` cannot transpose a move from there.
+    is_whole = sharding.mesh.empty and not any(spec)
+    if not mesh.explicit_axes or is_whole or sharding == NamedSharding(mesh, spec):
         return x
     resharded: jax.Array = jax.reshard(x, NamedSharding(mesh, spec))
     return resharded

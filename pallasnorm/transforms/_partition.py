@@ -83,9 +83,16 @@ def _over_auto_axes(call: Call, run: _Run, types: Sequence[Any]) -> Any:
             inputs = [_compat.on_mesh(x, axes) for x in inputs]
             mesh = inputs[0].sharding.mesh
         placement = Placement.of(call, inputs)
+
+        def on_each(*parts: jax.Array) -> list[jax.Array]:
+            # This is traced while XLA compiles, under the mesh of the whole program. If that has
+            # Explicit axes, as around `auto_axes`, each operation would get a sharding constraint.
+            with jax.sharding.use_abstract_mesh(axes):
+                return _on_each_device(call, placement, run, *parts)
+
         return (
             mesh,
-            functools.partial(_on_each_device, call, placement, run),
+            on_each,
             [NamedSharding(mesh, placement.spec(labels)) for labels in result_labels],
             tuple(NamedSharding(mesh, placement.spec(labels)) for labels in input_labels),
         )

@@ -5,6 +5,7 @@ import re
 import warnings
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
@@ -12,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import pallasnorm
 from tests.support import h100, oracle
-from tests.support.checks import assert_close, assert_trees_close, kernel_calls, normal
+from tests.support.checks import assert_close, assert_trees_close, kernel_calls, normal, run
 from tests.transforms.ops import OPS, W, X, grad_of, loss_of
 
 AXES = ("batch", "sequence", "heads")
@@ -150,6 +151,19 @@ def test_batch_statistics_across_a_named_axis(how, implementation):
         assert_close(ours, theirs)
 
 
+def test_shared_statistics_with_a_weight_for_each_member(kernels):
+    weights = normal("weights", (len(X), *W.shape))
+
+    def step(implementation):
+        def member(x, w):
+            return pallasnorm.batch_norm(x, w, axis_name="i", implementation=implementation)[0]
+
+        return grad_of(jax.vmap(member, axis_name="i"))
+
+    results = run(step(kernels), X, weights, implementation=kernels)
+    assert_trees_close(results, jax.jit(step("xla"))(X, weights))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_packed_positions_in_a_sharded_sequence(kind):
     mesh, x, cu_seqlens = mesh_of(kind), normal("x", (16, 2, 8)), np.array([0, 3, 9, 13])
@@ -213,3 +227,56 @@ def test_a_mesh_that_only_a_constraint_names():
         compiled = jax.jit(grad_of(function("interpret"))).lower(X, W).compile()
         assert_trees_close(compiled(X, W), jax.jit(grad_of(function("xla")))(X, W))
     assert {name for name, _ in collectives(compiled)} == {"all-reduce"}
+
+
+def test_auto_axes_within_an_explicit_mesh():
+    def step(implementation):
+        function = OPS["batch_norm"](implementation)
+        return jax.jit(grad_of(jax.sharding.auto_axes(function, out_sharding=ACTIVATIONS)))
+
+    with jax.set_mesh(mesh := mesh_of("explicit")):
+        arguments = placed(mesh, (X, ACTIVATIONS), (W, P()))
+        assert_trees_close(step("interpret")(*arguments), step("xla")(*arguments))
+
+
+TABLE, POSITIONS = normal("table", (6, 8)), np.array([[5, 0, 1, 2], [3, 3, 4, 0]], np.int32)
+
+
+def picking(x, w):
+    rotate = jax.vmap(lambda x, at: pallasnorm.rope_freqs(x, TABLE * w, positions=at))
+    return rotate(x, jnp.zeros_like(x[..., 0, 0], jnp.int32) + POSITIONS)
+
+
+def ensemble(x, ws):
+    return jax.vmap(lambda w: jnp.add(*pallasnorm.add_layer_norm(x, x, w)))(ws)
+
+
+def for_each_example(x, w):
+    return jax.vmap(grad_of(pallasnorm.rms_norm), (0, None))(x, w)
+
+
+# A program, how its x is cut, and its weight with how that is. `None` leaves one off the mesh.
+MAPPED = {
+    "positions for each sample": (grad_of(picking), P("batch"), (W, None)),
+    "an ensemble on one x": (grad_of(ensemble), P(), (normal("ws", (2, 8)), P("batch"))),
+    "gradients for each example": (for_each_example, P("batch"), (W, None)),
+}
+
+
+@pytest.mark.parametrize("implementation", ["xla", None, "interpret"])
+@pytest.mark.parametrize("name", MAPPED)
+def test_vmap_over_an_explicit_axis(name, implementation, pretend_gpu):
+    program, x_spec, (w, w_spec) = MAPPED[name]
+    mesh, expected = mesh_of("explicit"), jax.jit(program)(X, w)
+    pretend_gpu()
+    with jax.set_mesh(mesh), pallasnorm.use_implementation(implementation):
+        [x] = placed(mesh, (X, x_spec))
+        results = jax.jit(program)(x, w if w_spec is None else jax.device_put(w, w_spec))
+    assert_trees_close(results, expected)
+
+
+@pytest.mark.parametrize("spec", [None, P("heads")])
+def test_the_gradient_of_a_longer_table_with_no_mesh_set(spec):
+    mesh, step = mesh_of("explicit"), jax.jit(grad_of(pallasnorm.reference.rope_freqs))
+    [x], [table] = placed(mesh, (X, ACTIVATIONS)), placed(mesh, (TABLE, spec)) if spec else [TABLE]
+    assert_trees_close(step(x, table), step(X, TABLE))
