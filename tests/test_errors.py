@@ -70,6 +70,16 @@ BAD_CALLS = [
         "`positions`|0 to 4|1 to 5",
         lambda p: p.rope_freqs(HEADS, TABLE, positions=POSITIONS + 1),
     ),
+    (
+        ValueError,
+        "`positions`|int32|4294967296",
+        lambda p: p.rope(HEADS, POSITIONS + 2**32, ones(4)),
+    ),
+    (
+        ValueError,
+        "`scaling`|`rope_type`",
+        lambda p: p.rope_inv_freq(8, scaling={"rope_type": None, "factor": 4}),
+    ),
     (ValueError, "`inv_freq`|half|5", lambda p: p.rope(HEADS, POSITIONS, ones(5))),
     (ValueError, "`layout`|'bshd'|'hd'", lambda p: p.rope_freqs(HEADS, TABLE, layout="hd")),
     (ValueError, "`x`|four axes|(5, 8)", lambda p: p.rope_freqs(TABLE, TABLE)),

@@ -15,7 +15,7 @@ _INT32_MAX = 2**31 - 1
 def integers(name: str, value: Any, *, table: tuple[str, int] | None = None) -> jax.Array:
     """An int32 array. `table` gives the name and the length of a table that it indexes."""
     if isinstance(value, list | tuple | range):
-        value = np.asarray(value)
+        value = _from_list(value)
     array = checks.array(name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"`{name}` must have an integer dtype, but got {value.dtype}.")
@@ -27,6 +27,10 @@ def integers(name: str, value: Any, *, table: tuple[str, int] | None = None) -> 
                 f"`{name}` must lie in the {length} rows of `{table_name}`, 0 to {length - 1}, "
                 f"but got values from {known.min()} to {known.max()}."
             )
+    if known is not None and (known != known.astype(np.int32)).any():
+        raise ValueError(
+            f"`{name}` must fit in int32, but got values from {known.min()} to {known.max()}."
+        )
     if (limits := jnp.iinfo(array.dtype)).max > _INT32_MAX:  # Too large must not wrap into range.
         array = array.clip(max(limits.min, -_INT32_MAX), _INT32_MAX)
     return array.astype(jnp.int32)
@@ -58,8 +62,17 @@ def in_sequences(cu_seqlens: Any, tokens: int, table_length: int) -> jax.Array:
     return jnp.where(token < bounds[-1], token - start, PADDING)
 
 
+def _from_list(values: Any) -> Any:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
+        return jnp.asarray(values)
+    array = np.asarray(values)
+    return array if array.size else array.astype(np.int32)
+
+
 def _known(value: Any) -> np.ndarray | None:
     """The values, unless they are traced or lie on another host."""
+    if isinstance(value, list | tuple):
+        value = _from_list(value)
     if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
         return None
     return np.asarray(value)

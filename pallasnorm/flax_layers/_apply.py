@@ -17,10 +17,11 @@ from pallasnorm._arguments import batch_norm as batch_norm_arguments
 from pallasnorm._arguments import checks
 from pallasnorm._arguments import rotary as rotary_arguments
 from pallasnorm._arguments import row_norm as row_norm_arguments
+from pallasnorm._warnings import warn_once
 from pallasnorm.ops import _batch_norm_dispatch, _row_norm_dispatch
 from pallasnorm.ops._rotary import rope
 from pallasnorm.ops._row_norm import ada_layer_norm, add_layer_norm
-from pallasnorm.reference._frequencies import rope_inv_freq
+from pallasnorm.reference._frequencies import checked_scaling, rope_inv_freq
 from pallasnorm.reference._shared import Average
 
 
@@ -76,13 +77,14 @@ def row_norm(
     dtype = _result_dtype(layer.dtype, *streams, scale, bias)
     x = _floating(x)
     features = axes("feature_axes", layer.feature_axes, x)
+    reduced = axes("reduction_axes", layer.reduction_axes, x)
     call = row_norm_arguments.norm(
         x,
         _along("scale", scale, features, x),
         _along("bias", bias, features, x),
         centred=centred,
         epsilon=layer.epsilon,
-        axis=axes("reduction_axes", layer.reduction_axes, x),
+        axis=checks.axes("reduction_axes", reduced, x.shape),
         weight_offset=layer.scale_offset,
         quantize=None,
         return_stats=False,
@@ -108,13 +110,16 @@ def batch_norm(
     x = _floating(x)
     features = axes("axis", layer.axis, x)
     # The op has one channel axis and at least one other, so the feature axes become one.
-    together = tuple(range(features[0], features[0] + len(features)))
-    before, feature_shape = x.shape[: features[0]], tuple(x.shape[axis] for axis in features)
-    after = [n for axis, n in enumerate(x.shape) if axis > features[0] and axis not in features]
+    first = min(features, default=x.ndim)
+    together = tuple(range(first, first + len(features)))
+    before, feature_shape = x.shape[:first], tuple(x.shape[axis] for axis in features)
+    after = [n for axis, n in enumerate(x.shape) if axis > first and axis not in features]
     merged = (*(before or (1,)), math.prod(feature_shape), *after)
 
     def merge(array: Any) -> Any:
-        return None if array is None else jnp.moveaxis(array, features, together).reshape(merged)
+        if array is None:
+            return None
+        return jnp.moveaxis(_gathered(array, features[1:]), features, together).reshape(merged)
 
     if residual is not None:
         checks.same_shape("residual", checks.float_array("residual", residual), "x", x)
@@ -134,7 +139,8 @@ def batch_norm(
     )
 
     def split(y: jax.Array) -> jax.Array:
-        return jnp.moveaxis(y.reshape(*before, *feature_shape, *after), together, features)
+        y = jnp.moveaxis(y.reshape(*before, *feature_shape, *after), together, features)
+        return jax.reshard(y, jax.typeof(x).sharding) if _is_cut(x, features[1:]) else y
 
     if not call.options.training:
         return split(_batch_norm_dispatch.run(call, None))
@@ -174,11 +180,15 @@ def ada_layer_norm_layer(
 
 def rotary(layer: Any, x: ArrayLike, positions: ArrayLike | None) -> jax.Array:
     call = rotary_arguments.heads(x, layer.layout, None, layer.interleaved)
-    head_size, scaling = call.operands["x"].shape[-1], layer.scaling
-    dim = head_size
+    head_size, scaling = call.operands["x"].shape[-1], checked_scaling(layer.scaling)
+    dim, share = head_size, scaling.get("partial_rotary_factor")
+    if layer.rotary_dim is None and share is None and head_size % 2:
+        raise ValueError(
+            f"`x` must have an even head size unless `rotary_dim` is set, but got {head_size}."
+        )
     if layer.rotary_dim is not None:
         dim = rotary_arguments.even_size("rotary_dim", layer.rotary_dim, head_size)
-        if (share := (scaling or {}).get("partial_rotary_factor")) is not None:
+        if share is not None:
             if int(head_size * share) != dim:
                 raise ValueError(
                     f"`rotary_dim` must be {int(head_size * share)} or None, as the "
@@ -191,6 +201,24 @@ def rotary(layer: Any, x: ArrayLike, positions: ArrayLike | None) -> jax.Array:
     return rope(
         x, positions, inv_freq, scale=scale, layout=layer.layout, interleaved=layer.interleaved
     )
+
+
+def _is_cut(array: Any, axes: tuple[int, ...]) -> bool:
+    """Whether an Explicit mesh axis cuts any of them."""
+    return any(jax.typeof(array).sharding.spec[axis] for axis in axes)
+
+
+def _gathered(array: Any, inner_features: tuple[int, ...]) -> Any:
+    """Of axes that become one, only the first can stay cut."""
+    if not _is_cut(array, inner_features):
+        return array
+    warn_once(
+        f"pallasnorm's BatchNorm gathers x along the axes {inner_features}: of several feature "
+        "axes, it can keep only the first one sharded."
+    )
+    sharding = jax.typeof(array).sharding
+    cuts = (None if axis in inner_features else cut for axis, cut in enumerate(sharding.spec))
+    return jax.reshard(array, sharding.update(spec=jax.P(*cuts)))
 
 
 def _floating(x: Any) -> jax.Array:

@@ -31,7 +31,7 @@ def rope_inv_freq(
       `(inv_freq, scale)` for `rope` and `rope_tables`: a float32 vector with one value for each
       pair of rotated channels, and a number, which is 1 except under YaRN.
     """
-    scaling = _checked(scaling)
+    scaling = checked_scaling(scaling)
     if "partial_rotary_factor" in scaling:
         share = _positive(scaling, "partial_rotary_factor")
         if share > 1:
@@ -72,7 +72,7 @@ def rope_tables(
     return jnp.cos(angles) * scale, jnp.sin(angles) * scale
 
 
-def _checked(scaling: Any) -> _Scaling:
+def checked_scaling(scaling: Any) -> _Scaling:
     """Without the keys that a config sets to `None`."""
     if scaling is None:
         return {}
@@ -83,11 +83,12 @@ def _checked(scaling: Any) -> _Scaling:
             f"`scaling` must be one rope dict, but got one for each of the layer types {nested}. "
             f"Pick one, as in `scaling[{nested[0]!r}]`."
         )
-    if "factor" in scaling and not {"rope_type", "type"} & scaling.keys():
+    given = {key: value for key, value in scaling.items() if value is not None}
+    if "factor" in given and not {"rope_type", "type"} & given.keys():
         raise ValueError(
             f"`scaling` has a `factor`, so it needs a `rope_type`, but got {dict(scaling)}."
         )
-    return {key: value for key, value in scaling.items() if value is not None}
+    return given
 
 
 def _positive(scaling: _Scaling, key: str, default: float | None = None) -> float:

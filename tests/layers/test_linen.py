@@ -58,6 +58,7 @@ def test_fields(name):
         ("BatchNorm", {"momentum": 0.5}, BF16),
         ("BatchNorm", {"axis": 1, "dtype": BF16, "use_scale": False}, F32),
         ("BatchNorm", {"axis": (0, 2)}, F32),
+        ("BatchNorm", {"axis": ()}, F32),
         ("BatchNorm", {"use_running_average": True}, F32),
     ],
 )
@@ -183,3 +184,29 @@ def test_rotary_embedding():
             X, positions, inv_freq, scale=scale, layout="bhsd", interleaved=True
         )
         assert_trees_close(layer.apply({}, X, given), expected)
+
+
+@pytest.mark.parametrize(
+    ("layer", "error", "message"),
+    [
+        (flax_layers.RotaryEmbedding(), ValueError, "`x` must have an even head size.*7"),
+        (flax_layers.RotaryEmbedding(rotary_dim=4, scaling="linear"), TypeError, "`scaling`.*dict"),
+        (flax_layers.RMSNorm(reduction_axes=()), ValueError, "`reduction_axes`.*one or more"),
+    ],
+)
+def test_bad_fields(layer, error, message):
+    with pytest.raises(error, match=message):
+        layer.init(jax.random.key(0), X[..., :7])
+
+
+@pytest.mark.usefixtures("fresh_warnings")
+def test_a_sharded_inner_feature_axis_is_gathered_with_a_warning():
+    ours, theirs = pair("BatchNorm", axis=(1, 2))
+    variables = trained(theirs.init(jax.random.key(0), X))
+    mesh = jax.make_mesh((2, 2), ("batch", "features"), devices=jax.devices("cpu")[:4])
+    with jax.set_mesh(mesh), pallasnorm.use_implementation("interpret"):
+        x = jax.device_put(X, jax.P("batch", None, "features"))
+        with pytest.warns(UserWarning, match="gathers x along the axes"):
+            results = jax.jit(lambda x: ours.apply(variables, x, mutable=["batch_stats"]))(x)
+    assert results[0].sharding.is_equivalent_to(x.sharding, x.ndim)
+    assert_trees_close(results, theirs.apply(variables, X, mutable=["batch_stats"]))

@@ -273,6 +273,13 @@ def test_traced_positions_outside_the_table_give_nan(implementation):
     assert np.isnan(y).sum(axis=(1, 2)).tolist() == [0, 16, 16, 16, 16]
 
 
+def test_positions_in_a_list():
+    x, inv_freq = normal("x", (2, 1, 8)), normal("inv_freq", (4,))
+    y = jax.jit(lambda last: pallasnorm.rope(x, [3, last], inv_freq))(7)
+    assert_close(y, pallasnorm.rope(x, np.array([3, 7]), inv_freq))
+    assert pallasnorm.rope(x[:0], [], inv_freq).shape == (0, 1, 8)
+
+
 def test_packed_sequences(implementation):
     x, freqs = normal("x", (8, 3, 32), BF16), normal("freqs", (3, 32))
     x[6, 0, 0] = np.inf  # It must not reach its partner.
