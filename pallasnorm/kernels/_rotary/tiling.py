@@ -181,11 +181,10 @@ def _reuse(options: RotaryOptions, operands: Arrays, results: Shapes) -> int:
         return 32  # Each block writes a partial row.
     if "cos" in operands:
         return 1 if is_light(options, operands) else 4
-    if "r" not in options.table_axes:
-        return 2
-    # The block waits for its positions, then for their angles, and then for their sines.
-    has_two_angles = operands["freqs"].shape[-1] == options.rotary_dim
-    return 4 if has_two_angles or options.y_dtype.itemsize == 4 else 2
+    # Two tiles hide any one of these: exact sines, a second set of them, or a wait for positions.
+    has_two_angles = "freqs" in operands and operands["freqs"].shape[-1] == options.rotary_dim
+    costs = [options.y_dtype.itemsize == 4, has_two_angles, "r" in options.table_axes]
+    return 4 if sum(costs) >= 2 else 2
 
 
 def _blocks_ahead(tiling: Tiling, operands: Arrays, results: Shapes, target: Target) -> int:
