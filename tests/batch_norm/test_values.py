@@ -113,8 +113,8 @@ def test_mixtures(data, implementation):
     check_shape(shape, implementation, **data.draw(st.fixed_dictionaries(options)))
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((40, 3), -1), ((32, 2, 3), 1)])
-def test_short_vectors_run_as_columns(shape, axis, monkeypatch):
+@pytest.mark.parametrize(("shape", "axis"), [((40, 3), -1), ((64, 24), -1), ((32, 2, 3), 1)])
+def test_short_vectors_and_lines_run_as_columns(shape, axis, monkeypatch):
     seen, begin = set(), sweep.Sweep.begin
     monkeypatch.setattr(
         sweep.Sweep, "begin", lambda s, **k: seen.add(s.geometry.copies) or begin(s, **k)
@@ -135,6 +135,25 @@ def test_a_block_for_each_patch(axis, inference, kernels, monkeypatch):
     shape = (35, 2, 136) if axis == 1 else (1100, 8)
     check_shape(shape, kernels, BF16, axis=axis, activation="relu", inference=inference)
     assert any(used.steps == 1 < used.splits and used.warpgroups == 1 for used in seen)
+
+
+def test_silu_over_its_whole_range(implementation):
+    ends = [-1e30, -200, -88, 88, 200, 1e30, 0, 1e-30]
+    x = np.concatenate([np.linspace(-30, 30, 4088), ends]).astype(F32).reshape(-1, 8)
+
+    def silu(x):
+        statistics = np.zeros(8, F32), np.ones(8, F32)
+        return pallasnorm.batch_norm_inference(
+            x, *statistics, epsilon=0, activation="silu", implementation=implementation
+        )
+
+    y, slope = run(
+        lambda x: (silu(x), jax.grad(lambda x: silu(x).sum())(x)), x, implementation=implementation
+    )
+    z = oracle.f64(x)
+    sigmoid = np.exp(-np.logaddexp(0, -z))
+    np.testing.assert_allclose(y, z * sigmoid, rtol=4e-6, atol=1e-35)
+    np.testing.assert_allclose(slope, sigmoid * (1 + z * (1 - sigmoid)), rtol=0, atol=4e-6)
 
 
 def strategy(geometry, tiling):
@@ -187,6 +206,8 @@ def test_strategies_have_no_races(wanted, shape, axis, card, interpret_as, monke
         ((32, 2048, 7, 7), 1),
         ((96, 2048, 7, 7), 1),
         ((64, 224, 224, 3), -1),
+        ((224, 56, 56, 24), -1),
+        ((128, 256, 17, 17), 1),
         ((512, 128, 2, 2), 1),
         ((100, 16, 64, 64), 1),
         ((32, 200, 28, 28), 1),

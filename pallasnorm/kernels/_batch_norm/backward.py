@@ -90,6 +90,7 @@ def _body(options: BatchNormOptions, sweep: Sweep, outputs_gmem: dict[str, Ref])
     rstd = lax.rsqrt(channel["var"] + options.epsilon)
     factor = rstd * channel["weight"] if "weight" in channel else rstd
     two_passes = options.training and "x" in outputs_gmem and not is_second
+    gradient = functools.partial(_activation_gradient, options, sweep, channel)
 
     def write_d_x(piece: Piece, g: jax.Array) -> None:
         d_x = g * factor
@@ -108,7 +109,7 @@ def _body(options: BatchNormOptions, sweep: Sweep, outputs_gmem: dict[str, Ref])
 
     def first_pass(pieces: list[Piece], sums: Arrays) -> Arrays:
         for piece in pieces:
-            g = _activation_gradient(options, channel, piece.values)
+            g = gradient(piece)
             if "residual" in outputs_gmem:
                 sweep.store(outputs_gmem["residual"], piece, g)
             if "x" in outputs_gmem and not two_passes:
@@ -131,15 +132,17 @@ def _body(options: BatchNormOptions, sweep: Sweep, outputs_gmem: dict[str, Ref])
     if two_passes:
         take_means(sums)
         again = sweep.begin(backwards=True, again=True)
-        again.each(lambda at: write_d_x(at, _activation_gradient(options, channel, at.values)))
+        again.each(lambda piece: write_d_x(piece, gradient(piece)))
 
 
-def _activation_gradient(options: BatchNormOptions, channel: Arrays, values: Arrays) -> jax.Array:
-    d_y = values["d_y"]
+def _activation_gradient(
+    options: BatchNormOptions, sweep: Sweep, channel: Arrays, piece: Piece
+) -> jax.Array:
+    values, d_y = piece.values, piece.values["d_y"]
     if options.activation is None:
         return d_y
     z = values["y"] if "y" in values else pre_activation(options, channel, values)
     if options.activation == "relu":
         return jnp.where(z > 0, d_y, 0.0)
-    sigmoid = 1 / (1 + jnp.exp(-z))
+    sigmoid = sweep.machine.sigmoid(sweep.tile, z)
     return d_y * sigmoid * (1 + z * (1 - sigmoid))

@@ -75,7 +75,7 @@ def _body(options: BatchNormOptions, sweep: Sweep, outputs_gmem: dict[str, Ref])
         if options.activation == "relu":
             z = jnp.maximum(z, 0.0)
         elif options.activation == "silu":
-            z /= 1 + jnp.exp(-z)
+            z *= sweep.machine.sigmoid(sweep.tile, z)
         sweep.store(outputs_gmem["y"], piece, z)
 
     (sweep.begin(backwards=True, again=True) if measures else current).each(normalise)

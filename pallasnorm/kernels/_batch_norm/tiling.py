@@ -9,7 +9,7 @@ import jax
 from pallasnorm._types import Arrays, BatchNormOptions, Shapes
 from pallasnorm.kernels._axes import cdiv
 from pallasnorm.kernels._batch_norm.geometry import STREAMED, Geometry
-from pallasnorm.kernels._simt import ACCESS_BYTES, LANES, WARP, Tile
+from pallasnorm.kernels._simt import ACCESS_BYTES, LANES, LINE_BYTES, WARP, Tile
 from pallasnorm.kernels._target import Target
 
 MAX_VALUES_PER_CHANNEL = 2**31 - 2**24
@@ -128,20 +128,31 @@ def _fused_strips(
 
 
 def rows_side_by_side(geometry: Geometry, operands: Arrays, outputs: Shapes) -> int | None:
-    """The argument of `Geometry.as_columns` that gives whole vectors, if that is worth it.
+    """The argument of `Geometry.as_columns` that gives whole vectors or lines, if that is worth it.
 
-    Three channels last, or planes of 7 × 7, would move two bytes at a time, at half the speed. As
-    columns they cost a few small launches more, and a partial sum for each column.
+    Three channels last, or planes of 7 × 7, would move two bytes at a time, at half the speed, and
+    24 channels would leave a quarter of the lanes idle. As columns they cost a few small launches
+    more, and a partial sum for each column, so the columns must be tall.
     """
-    full = _full_vector(operands, outputs)
+    full, vector = _full_vector(operands, outputs), _vector(geometry, operands, outputs)
     size = geometry.count * geometry.channels * ACCESS_BYTES // full
-    if size < _LARGE_BYTES or geometry.plane > 256 or geometry.height < 32:
-        return None
-    rows = math.gcd(geometry.height, full // math.gcd(full, geometry.channels * geometry.plane))
-    gains = _vector(geometry.as_columns(rows), operands, outputs) > _vector(
-        geometry, operands, outputs
+    is_tall = (
+        geometry.height >= 32 if geometry.plane <= 256 else geometry.height >= 64 and vector == 1
     )
-    return rows if gains else None
+    if size < _LARGE_BYTES or not is_tall:
+        return None
+    width, line = geometry.channels * geometry.plane, LINE_BYTES // ACCESS_BYTES * full
+
+    def rows_for(multiple: int) -> int:
+        return math.gcd(geometry.height, multiple // math.gcd(multiple, width))
+
+    def padding(rows: int) -> float:
+        return min(_power_of_two(rows * width), cdiv(rows * width, line) * line) / (rows * width)
+
+    rows = rows_for(full)
+    if size >= 2 * _LARGE_BYTES and padding(rows) > 1.15 * padding(rows_for(line)):
+        return rows_for(line)
+    return rows if _vector(geometry.as_columns(rows), operands, outputs) > vector else None
 
 
 def split(

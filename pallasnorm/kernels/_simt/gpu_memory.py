@@ -39,6 +39,17 @@ def _vectors(place: Place, ref: Any, rows: Any, columns: Any) -> Iterator[ptx.Ac
         yield ptx.Access(pointer, i * stride, inside)
 
 
+def _map(code: str, tile: Tile, value: jax.Array) -> jax.Array:
+    """Runs `code`, which computes `$0` from `$1`, on each float32 element."""
+
+    @plgpu.inline_mgpu(arg_types=(tile.layout,), return_type=ptx.tile_type(tile, jnp.float32))
+    def apply(_: Any, value: Any) -> Any:
+        registers = [ptx.elementwise(code, register) for register in value.registers.flat]
+        return ptx.from_registers(registers, tile.layout, tile.shape)
+
+    return apply(value)
+
+
 class GpuLanes(Machine):
     def load(self, ref: Ref, place: Place, *, early: bool = False) -> jax.Array:
         tile = place.tile
@@ -134,17 +145,11 @@ class GpuLanes(Machine):
         return widen(value)
 
     def cos_and_sin(self, tile: Tile, angles: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def fast(function: str) -> jax.Array:
-            @plgpu.inline_mgpu(
-                arg_types=(tile.layout,), return_type=ptx.tile_type(tile, jnp.float32)
-            )
-            def apply(_: Any, angles: Any) -> Any:
-                registers = [ptx.trigonometric(function, r) for r in angles.registers.flat]
-                return ptx.from_registers(registers, tile.layout, tile.shape)
+        cos, sin = (_map(ptx.trigonometric(function), tile, angles) for function in ("cos", "sin"))
+        return cos, sin
 
-            return apply(angles)
-
-        return fast("cos"), fast("sin")
+    def sigmoid(self, tile: Tile, value: jax.Array) -> jax.Array:
+        return _map(ptx.SIGMOID, tile, value)
 
     def unzip(self, tile: Tile, value: jax.Array) -> tuple[jax.Array, jax.Array]:
         half = tile.halved

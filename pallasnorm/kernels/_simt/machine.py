@@ -141,6 +141,10 @@ class Machine(abc.ABC):
         """Within 1e-6 of the exact values, at any angle that a position can reach."""
         return jnp.cos(angles), jnp.sin(angles)
 
+    def sigmoid(self, tile: Tile, value: jax.Array) -> jax.Array:
+        """Within a relative 4e-6 of the exact value, from -30 up."""
+        return 1 / (1 + jnp.exp(-value))
+
     def widen(self, tile: Tile, value: jax.Array) -> jax.Array:
         """Casts a tile to float32."""
         return value.astype(jnp.float32)

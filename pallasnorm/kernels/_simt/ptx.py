@@ -178,26 +178,36 @@ def widen_bfloat16(value: Value) -> Value:
     return vector.bitcast(ir.VectorType.get((len(halves),), ir.F32Type.get()), bits)
 
 
-def trigonometric(function: str, angles: Value) -> Value:
-    """`cos` or `sin` of a vector, by the hardware's approximation, which is good only near 0.
+def elementwise(code: str, value: Value) -> Value:
+    results = [
+        mosaic_utils.inline_ptx(code, vector.extract(value, [], [i]), result_types=ir.F32Type.get())
+        for i in range(value.type.shape[0])
+    ]
+    return vector.from_elements(value.type, results)
+
+
+def _literal(number: float) -> str:
+    return f"0f{np.float32(number).view(np.uint32):08X}"
+
+
+def trigonometric(function: str) -> str:
+    """Code for `cos` or `sin`, by the hardware's approximation, which is good only near 0.
 
     So whole turns are taken off first, exactly: 1/2π is held in two float32 numbers, and fused
     multiply-adds lose nothing of the products.
     """
-    high = np.float32(1 / math.tau)
-    low = np.float32(1 / math.tau - float(high))
-    high_, low_, tau = (f"0f{np.float32(x).view(np.uint32):08X}" for x in (high, low, math.tau))
-    code = f"""{{ .reg .f32 t;
-        mul.rn.f32 t, $1, {high_}; cvt.rni.f32.f32 t, t; neg.f32 t, t;
-        fma.rn.f32 t, $1, {high_}, t; fma.rn.f32 t, $1, {low_}, t; mul.rn.f32 t, t, {tau};
+    rounded = float(np.float32(1 / math.tau))
+    high, low, tau = map(_literal, (rounded, 1 / math.tau - rounded, math.tau))
+    return f"""{{ .reg .f32 t;
+        mul.rn.f32 t, $1, {high}; cvt.rni.f32.f32 t, t; neg.f32 t, t;
+        fma.rn.f32 t, $1, {high}, t; fma.rn.f32 t, $1, {low}, t; mul.rn.f32 t, t, {tau};
         {function}.approx.ftz.f32 $0, t; }}"""
-    values = [
-        mosaic_utils.inline_ptx(
-            code, vector.extract(angles, [], [i]), result_types=ir.F32Type.get()
-        )
-        for i in range(angles.type.shape[0])
-    ]
-    return vector.from_elements(angles.type, values)
+
+
+# The exact exponential and division would make a batch norm that stays on the chip compute-bound.
+SIGMOID = f"""{{ .reg .f32 t;
+    mul.rn.f32 t, $1, {_literal(-math.log2(math.e))}; ex2.approx.ftz.f32 t, t;
+    add.rn.f32 t, t, {_literal(1)}; rcp.approx.ftz.f32 $0, t; }}"""
 
 
 def expect_bytes(mbarrier: Value, count: int) -> None:
