@@ -122,14 +122,23 @@ def sharded_like(operand: jax.Array, x: jax.Array, shape: Sequence[int]) -> jax.
 
     So a weight may come sharded as in FSDP, and its gradient goes back that way.
     """
-    sharding, of_x = jax.typeof(operand).sharding, jax.typeof(x).sharding
-    if any(sharding.spec):
-        cuts = zip(of_x.spec, shape, strict=True)
-        sharding = sharding.update(spec=PartitionSpec(*(None if n == 1 else a for a, n in cuts)))
-    elif sharding.mesh.empty and of_x.mesh.explicit_axes:
-        # Off the mesh, it could have no gradient for each example of a sharded batch.
-        sharding = jax.NamedSharding(of_x.mesh, PartitionSpec())
-    else:
-        return operand.reshape(shape)
-    reshaped: jax.Array = jax.lax.reshape(operand, shape, out_sharding=sharding)
+    sharding = jax.typeof(operand).sharding
+    if not any(sharding.spec):
+        return on_mesh_of(x, operand).reshape(shape)
+    cuts = zip(jax.typeof(x).sharding.spec, shape, strict=True)
+    spec = PartitionSpec(*(None if size == 1 else axes for axes, size in cuts))
+    reshaped: jax.Array = jax.lax.reshape(operand, shape, out_sharding=sharding.update(spec=spec))
     return reshaped
+
+
+def on_mesh_of(x: jax.Array, operand: jax.Array) -> jax.Array:
+    """Off an Explicit mesh, `operand` could have no gradient for each example of a sharded batch.
+
+    `jax.reshard` would not do: it is the very step that `vmap` cannot transpose.
+    """
+    mesh = jax.typeof(x).sharding.mesh
+    if not (mesh.explicit_axes and jax.typeof(operand).sharding.mesh.empty):
+        return operand
+    whole = jax.NamedSharding(mesh, PartitionSpec())
+    moved: jax.Array = jax.lax.reshape(operand, operand.shape, out_sharding=whole)
+    return moved

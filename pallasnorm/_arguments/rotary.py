@@ -29,7 +29,8 @@ class RotaryCall:
         return dict(zip(self.options.x_axes, self.operands["x"].shape, strict=False)).get(axis, 1)
 
     def extend(self, operands: Arrays, **options: Any) -> "RotaryCall":
-        return RotaryCall(dataclasses.replace(self.options, **options), self.operands | operands)
+        added = {name: checks.on_mesh_of(self.operands["x"], x) for name, x in operands.items()}
+        return RotaryCall(dataclasses.replace(self.options, **options), self.operands | added)
 
 
 def heads(x: ArrayLike, layout: Layout, out_layout: Layout | None, interleaved: bool) -> RotaryCall:

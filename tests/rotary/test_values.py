@@ -328,6 +328,22 @@ def test_table_gradients_match_finite_differences(form, implementation):
     assert_matches_differences(loss, arrays, gradients)
 
 
+@pytest.mark.parametrize("shape", [(3, 2, 2, 16), (5, 1, 1, 128)])
+def test_a_weight_gradient_for_each_example(shape, kernels):
+    """The examples outnumber the tokens and heads, and still no block may span two of them."""
+    table = normal("table", (shape[1], shape[-1]))
+
+    def gradients(implementation):
+        def loss(weight, x):
+            y = pallasnorm.rms_norm_rope(x, weight, table, -table, implementation=implementation)
+            return jnp.sin(y).sum()
+
+        arrays = normal("weight", shape[-1:]), normal("x", shape)
+        return run(jax.vmap(jax.grad(loss), (None, 0)), *arrays, implementation=implementation)
+
+    assert_close(gradients(kernels), gradients("xla"))
+
+
 def test_empty_input(implementation):
     table, weight = np.ones((0, 8), F32), np.ones(8, F32)
     function = functools.partial(

@@ -255,11 +255,17 @@ def for_each_example(x, w):
     return jax.vmap(grad_of(pallasnorm.rms_norm), (0, None))(x, w)
 
 
+def table_for_each_example(x, table):
+    return jax.vmap(grad_of(pallasnorm.rope_freqs), (0, None))(x, table)
+
+
 # A program, how its x is cut, and its weight with how that is. `None` leaves one off the mesh.
 MAPPED = {
     "positions for each sample": (grad_of(picking), P("batch"), (W, None)),
     "an ensemble on one x": (grad_of(ensemble), P(), (normal("ws", (2, 8)), P("batch"))),
     "gradients for each example": (for_each_example, P("batch"), (W, None)),
+    "a table's for each example": (table_for_each_example, ACTIVATIONS, (TABLE[:4], None)),
+    "a longer table's for each example": (table_for_each_example, ACTIVATIONS, (TABLE, None)),
 }
 
 

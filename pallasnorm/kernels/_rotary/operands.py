@@ -19,11 +19,13 @@ def axes_of(options: RotaryOptions, name: str, array: Any) -> tuple[Axis, ...]:
     return (*range(len(array.shape) - 1 - len(letters)), *letters)
 
 
-def varying(options: RotaryOptions, operands: Arrays, names: Iterable[str]) -> dict[Axis, int]:
-    """The axes along which any of the named operands varies, and the largest size of each."""
+def varying(
+    options: RotaryOptions, arrays: Arrays | Shapes, names: Iterable[str]
+) -> dict[Axis, int]:
+    """The axes along which any of the named arrays varies, and the largest size of each."""
     sizes: dict[Axis, int] = {}
-    for name in operands.keys() & names:
-        x = operands[name]
+    for name in arrays.keys() & names:
+        x = arrays[name]
         for axis, size in zip(axes_of(options, name, x), x.shape, strict=False):
             if size > sizes.get(axis, 1):
                 sizes[axis] = size

@@ -98,7 +98,8 @@ def choose(options: RotaryOptions, operands: Arrays, results: Shapes, target: Ta
     size = itemsize(operands, results)
 
     # A block has one weight, and one sum of its gradient.
-    free = [axis for axis in sizes if axis not in varying(options, operands, ["weight"])]
+    weight_axes = varying(options, operands, ["weight"]) | varying(options, results, ["weight"])
+    free = [axis for axis in sizes if axis not in weight_axes]
     angle_axes = varying(options, operands, ANGLES)
     merged = [axis for axis in sizes if angle_axes.get(axis, sizes[axis]) < sizes[axis]]
     reuse_axes = [axis for axis in reversed(free) if axis not in angle_axes]
