@@ -110,8 +110,11 @@ def _pick_rows(table: jax.Array, positions: jax.Array, explicit_mesh: Any) -> ja
         return jax.vmap(each, axes, axis_size=None if 0 in axes else 1)(*arrays)
     if len(table) == 0:
         table = jnp.zeros((1, table.shape[1]), table.dtype)
-    spec = jax.typeof(positions).sharding.spec
-    sharding = None if explicit_mesh is None else jax.NamedSharding(explicit_mesh, spec)
+    if explicit_mesh is None:
+        return table.at[positions].get(mode="clip")
+    if jax.typeof(table).sharding.mesh.empty:  # JAX 0.12 could not scatter its gradient there.
+        table = jax.reshard(table, jax.NamedSharding(explicit_mesh, jax.P()))
+    sharding = jax.NamedSharding(explicit_mesh, jax.typeof(positions).sharding.spec)
     return table.at[positions].get(mode="clip", out_sharding=sharding)
 
 
