@@ -90,8 +90,8 @@ def pretend_gpu(monkeypatch, fresh_warnings):
     """Makes `None` choose as on a GPU host."""
     from pallasnorm.ops import _implementation
 
-    def use(capability="9.0"):
-        card = SimpleNamespace(compute_capability=capability, core_count=132, device_kind="card")
+    def use(capability="9.0", cores=132):
+        card = SimpleNamespace(compute_capability=capability, core_count=cores, device_kind="card")
         monkeypatch.setattr(_implementation, "_local_gpu", lambda: card)
 
     return use

@@ -2,14 +2,12 @@
 
 import functools
 import re
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import pallasnorm
-from pallasnorm.ops import _implementation
 from tests.support import h100
 from tests.support.checks import BF16, F16, F32, kernel_calls
 
@@ -206,10 +204,9 @@ def test_the_widest_fused_rows_fit_shared_memory(case):
         COMMON["channels last"],
     ],
 )
-def test_ada_cards_get_no_cluster_and_fit_their_shared_memory(case, monkeypatch):
+def test_ada_cards_get_no_cluster_and_fit_their_shared_memory(case, pretend_gpu):
     """The launcher itself checks the size against the card's."""
-    card = SimpleNamespace(compute_capability="8.9", core_count=128)
-    monkeypatch.setattr(_implementation, "_local_gpu", lambda: card)
+    pretend_gpu("8.9", cores=128)
     function, *arguments = case
     traced = jax.jit(h100.with_gradients(function)).trace(*arguments)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
