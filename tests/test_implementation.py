@@ -100,6 +100,16 @@ def test_the_default_leaves_small_inputs_to_xla(pretend_gpu):
         assert len(names(jax.vmap(pallasnorm.rms_norm), 17, 4096)) == 2
 
 
+def test_a_small_fused_add_takes_no_more_launches_than_plain_jax():
+    def launches(function):
+        x = jax.ShapeDtypeStruct((8, 1024), "bfloat16")
+        text = h100.compile_for_one(function, x, x).as_text()
+        return text[text.index("\nENTRY") :].count(" fusion(")
+
+    ours = launches(lambda x, r: pallasnorm.reference.add_rms_norm(x, r)[0])
+    assert ours == launches(lambda x, r: pallasnorm.reference.rms_norm(x + r)) > 0
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_the_default_gives_the_references_gradients_where_it_runs_that(op, pretend_gpu):
     """Through the kernels' own rules, and here with sharded arrays."""

@@ -85,8 +85,16 @@ def _round_to(values: jax.Array, dtype: np.dtype) -> jax.Array:
     """The nearest values that `dtype` holds. The gradient passes unrounded."""
     if values.dtype == dtype:
         return values
-    # Without the barrier XLA may cancel the two casts, and normalise an h that nobody saw.
-    return lax.optimization_barrier(values.astype(dtype)).astype(values.dtype)
+    # XLA may cancel a cast there and back, and normalise an h that nobody saw. A barrier between
+    # the casts would cost a launch.
+    limits = jnp.finfo(dtype)
+    rounded = lax.reduce_precision(values, limits.nexp, limits.nmant)
+    if dtype != jnp.float16:
+        return rounded
+    # That has flushed float16's subnormal numbers to zero.
+    step = float(limits.smallest_subnormal)
+    subnormal = jnp.round(values / step) * step
+    return jnp.where(jnp.abs(values) < float(limits.smallest_normal), subnormal, rounded)
 
 
 @_round_to.defjvp

@@ -120,6 +120,23 @@ def test_a_fused_add_changes_no_bit_of_the_norm(width, kernels):
     assert bits(y) == bits(pallasnorm.layer_norm(h, arrays["weight"], arrays["bias"], **options))
 
 
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_h_is_rounded_as_a_cast_would_at_any_size(dtype, implementation):
+    """From below float16's subnormal numbers to beyond its largest."""
+    x = normal("x", (12, 64), dtype)
+    gate = (1.5 * 2.0 ** np.linspace(-28, 16, 12).round()).astype(F32)[:, None]
+
+    def norm(x, gate):
+        options = {"epsilon": 1e-30, "out_dtype": F32, "implementation": implementation}
+        return pallasnorm.add_rms_norm(x, None, gate=gate, **options)
+
+    y, h = run(norm, x, gate, implementation=implementation)
+    with np.errstate(over="ignore"):
+        assert bits(h) == bits((x.astype(F32) * gate).astype(dtype))
+    expected, _ = oracle.row_norm({"x": h[:-1]}, centred=False, epsilon=1e-30)
+    assert_close(y[:-1], expected["y"])
+
+
 def test_gradients_repeat_bit_for_bit(kernels):
     arrays = operands((33 if kernels == "interpret" else 9999, 512), weight=(512,), bias=(512,))
     function = functools.partial(pallasnorm.layer_norm, implementation=kernels)
