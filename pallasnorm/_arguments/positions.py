@@ -14,8 +14,7 @@ _INT32_MAX = 2**31 - 1
 
 def integers(name: str, value: Any, *, table: tuple[str, int] | None = None) -> jax.Array:
     """An int32 array. `table` gives the name and the length of a table that it indexes."""
-    if isinstance(value, list | tuple | range):
-        value = _from_list(value)
+    value = _from_list(value)
     array = checks.array(name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"`{name}` must have an integer dtype, but got {value.dtype}.")
@@ -38,6 +37,7 @@ def integers(name: str, value: Any, *, table: tuple[str, int] | None = None) -> 
 
 def in_sequences(cu_seqlens: Any, tokens: int, table_length: int) -> jax.Array:
     """Each token's offset in its packed sequence, or `PADDING` if it is in none."""
+    cu_seqlens = _from_list(cu_seqlens)
     bounds = integers("cu_seqlens", cu_seqlens)
     if bounds.ndim != 1 or bounds.size == 0:
         raise ValueError(
@@ -63,6 +63,8 @@ def in_sequences(cu_seqlens: Any, tokens: int, table_length: int) -> jax.Array:
 
 
 def _from_list(values: Any) -> Any:
+    if not isinstance(values, list | tuple | range):
+        return values
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
         return jnp.asarray(values)
     array = np.asarray(values)
@@ -71,8 +73,6 @@ def _from_list(values: Any) -> Any:
 
 def _known(value: Any) -> np.ndarray | None:
     """The values, unless they are traced or lie on another host."""
-    if isinstance(value, list | tuple):
-        value = _from_list(value)
     if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
         return None
     return np.asarray(value)

@@ -13,7 +13,7 @@ from pallasnorm.ops._implementation import choose, float64_obstacle
 from pallasnorm.reference import _rotary_math as reference
 from pallasnorm.transforms._call import Backward, Label, Operation
 
-_TABLES = ("cos", "sin", "freqs", "inv_freq")
+_ANGLE_SOURCES = ("cos", "sin", "freqs", "inv_freq")
 
 
 def run(call: RotaryCall, implementation: Implementation | None) -> jax.Array:
@@ -33,8 +33,8 @@ class _RotaryOperation(Operation):
     options: RotaryOptions
 
     def axes(self, name: str) -> tuple[Label, ...]:
-        last = None if name == "positions" else "angles" if name in _TABLES else "channels"
-        return (*self.options.axes(name), last)
+        last = "angles" if name in _ANGLE_SOURCES else "channels"
+        return (*self.options.axes(name), None if name == "positions" else last)
 
     def needs_whole(self, label: Label) -> bool:
         return label in ("r", "angles", "channels")
@@ -48,7 +48,7 @@ class _Forward(_RotaryOperation):
         return reference.rotary(self.options, inputs)
 
     def fuses(self, name: str) -> bool:
-        return name not in _TABLES
+        return name not in _ANGLE_SOURCES
 
     def backward(self, inputs: Arrays, results: Arrays, wanted: Sequence[str]) -> Backward:
         is_linear = self.options.epsilon is None

@@ -2,7 +2,8 @@
 
 With g the cotangent of the activation's input, the bias's gradient is Σg and the weight's Σg·x̂:
 
-    dx = (g - mean(g) - x̂ * mean(g * x̂)) * weight * rstd
+    dx = (g * weight - mean_g - x̂ * mean_gx) * rstd
+    mean_g = mean(g * weight),  mean_gx = mean(g * weight * x̂)
 
 The cotangents of the statistics add `(d_mean + 2 * (x - mean) * d_var) / count`.
 In inference the means drop out, and one pass does it all.
@@ -32,7 +33,7 @@ _MEANS = {"bias": "mean_g", "weight": "mean_gx"}
 def backward(options: BatchNormOptions, inputs: Arrays, results: Shapes, target: Target) -> Arrays:
     """Computes the gradients in `results` from `d_y`, `x`, `mean`, `var` and the parameters.
 
-    `mean_g` and `mean_gx` among the inputs stand in for this device's own means times the weight.
+    `mean_g` and `mean_gx` among the inputs stand in for this device's own.
     """
     if any(x.size == 0 for x in inputs.values()):
         return {name: jnp.zeros_like(result) for name, result in results.items()}
@@ -95,8 +96,7 @@ def _body(options: BatchNormOptions, sweep: Sweep, outputs_gmem: dict[str, Ref])
     def write_d_x(piece: Piece, g: jax.Array) -> None:
         d_x = g * factor
         if options.training:
-            lacking = rstd if "mean_g" in sweep.operands_gmem else factor
-            offset, slope = channel["mean_g"] * lacking, channel["mean_gx"] * rstd * lacking
+            offset, slope = channel["mean_g"] * rstd, channel["mean_gx"] * rstd * rstd
             if "d_mean" in channel:
                 offset -= channel["d_mean"] * (1 / sweep.geometry.count)
             if "d_var" in channel:
@@ -105,7 +105,8 @@ def _body(options: BatchNormOptions, sweep: Sweep, outputs_gmem: dict[str, Ref])
         sweep.store(outputs_gmem["x"], piece, d_x)
 
     def take_means(sums: Arrays) -> None:
-        channel.update({_MEANS[name]: x * (1 / sweep.geometry.count) for name, x in sums.items()})
+        scale = channel.get("weight", 1.0) * (1 / sweep.geometry.count)
+        channel.update({_MEANS[name]: total * scale for name, total in sums.items()})
 
     def first_pass(pieces: list[Piece], sums: Arrays) -> Arrays:
         for piece in pieces:

@@ -101,6 +101,7 @@ def choose(options: RotaryOptions, operands: Arrays, results: Shapes, target: Ta
     weight_axes = varying(options, operands, ["weight"]) | varying(options, results, ["weight"])
     free = [axis for axis in sizes if axis not in weight_axes]
     angle_axes = varying(options, operands, ANGLES)
+    # After `merge_heads`, several rows share each row of angles.
     merged = [axis for axis in sizes if angle_axes.get(axis, sizes[axis]) < sizes[axis]]
     reuse_axes = [axis for axis in reversed(free) if axis not in angle_axes]
 
@@ -154,11 +155,8 @@ def is_light(options: RotaryOptions, operands: Arrays) -> bool:
 
 def head_tiles(options: RotaryOptions, head_size: int, max_vector: int) -> tuple[Tile, list[Span]]:
     """`Tiling.pairs` and `Tiling.spans`."""
-    end, count, unrotated = (
-        options.rotary_dim,
-        options.rotary_dim // 2,
-        head_size - options.rotary_dim,
-    )
+    end = options.rotary_dim
+    count, unrotated = end // 2, head_size - end
     rest_vector = math.gcd(end, head_size, max_vector)
     vector = rest_vector // 2 if options.interleaved else math.gcd(count, rest_vector)
     # A lane holds two vectors of x: one in each half, or two of interleaved pairs. Of a short
