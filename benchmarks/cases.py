@@ -176,6 +176,7 @@ SUITES = {
     "batch_norm": """
         bn_nchw:512x128x64x64:f16 bn_nchw:64x32x64x64:f32 bn_nchw:512x128x8x8:f16
         bn_nchw:64x2x256x256:f16 bn_nchw:256x256x28x28:bf16 bn_nchw:256x2048x7x7:bf16
+        bn_nchw:256x1024x14x14:bf16 bn_nchw:128x192x35x35:bf16
         bn_nhwc:256x56x56x64:bf16 bn_nhwc:256x14x14x1024:bf16 bn_nhwc:256x7x7x512:bf16
         bn_nhwc:256x224x224x3:bf16
         bn_relu:256x56x56x64:bf16 bn_relu:256x14x14x256:bf16

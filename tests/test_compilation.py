@@ -109,6 +109,11 @@ COMMON = {
         array(64, 256, 28, 28),
         array(256, dtype=F32),
     ),
+    "odd planes": (
+        functools.partial(batch_norm, axis=1),
+        array(64, 192, 35, 35),
+        array(192, dtype=F32),
+    ),
 }
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import pallasnorm
-from pallasnorm.kernels._batch_norm import sweep, tiling
+from pallasnorm.kernels._batch_norm import sweep, tiles, tiling
+from pallasnorm.kernels._simt import ring
 from tests.support import oracle
 from tests.support.checks import (
     BF16,
@@ -137,6 +138,34 @@ def test_a_block_for_each_patch(axis, inference, kernels, monkeypatch):
     assert any(used.steps == 1 < used.splits and used.warpgroups == 1 for used in seen)
 
 
+REALIGNED = {
+    "stacked planes": ((19, 2, 7, 7), {"dtype": BF16, "activation": "relu"}),
+    "several patches across": ((2, 2, 47, 47), {"dtype": F16, "residual": F32}),
+    "vectors of 8 bytes": ((5, 3, 14, 14), {"dtype": BF16, "activation": "silu"}),
+    "a block for each patch": ((5, 2, 6, 35), {"inference": True}),
+}
+
+
+@pytest.mark.parametrize("case", REALIGNED)
+def test_planes_that_start_anywhere(case, kernels, monkeypatch):
+    realigned, fill = [], ring.RealigningRing.fill
+    monkeypatch.setattr(ring.RealigningRing, "fill", lambda *a: realigned.append(fill(*a)))
+    monkeypatch.setattr(tiles, "_UNALIGNED_BYTES", 0)
+    monkeypatch.setattr(tiling, "_LARGE_BYTES", 0)
+    shape, options = REALIGNED[case]
+    check_shape(shape, kernels, axis=1, **options)
+    assert realigned
+
+
+def test_a_nan_stays_out_of_the_planes_that_are_fetched_with_it(kernels, monkeypatch):
+    monkeypatch.setattr(tiles, "_UNALIGNED_BYTES", 0)
+    x = normal("x", (4, 3, 9, 9), BF16)
+    x[:, ::2] = np.nan
+    function = functools.partial(pallasnorm.batch_norm, axis=1, implementation=kernels)
+    y, *_ = run(function, x, implementation=kernels)
+    assert_close(y[:, 1:2], oracle.batch_norm({"x": x[:, 1:2]}, axis=1)[0]["y"])
+
+
 def test_silu_over_its_whole_range(implementation):
     ends = [-1e30, -200, -88, 88, 200, 1e30, 0, 1e-30]
     x = np.concatenate([np.linspace(-30, 30, 4088), ends]).astype(F32).reshape(-1, 8)
@@ -208,6 +237,9 @@ def test_strategies_have_no_races(wanted, shape, axis, card, interpret_as, monke
         ((64, 224, 224, 3), -1),
         ((224, 56, 56, 24), -1),
         ((128, 256, 17, 17), 1),
+        ((128, 4096, 5, 5), 1),
+        ((24, 40, 149, 149), 1),
+        ((32, 3, 299, 299), 1),
         ((512, 128, 2, 2), 1),
         ((100, 16, 64, 64), 1),
         ((32, 200, 28, 28), 1),

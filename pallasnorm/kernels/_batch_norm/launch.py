@@ -64,12 +64,6 @@ class Launcher:
             cluster=tiling.cluster,
             summed_columns=2 * (1 if geometry.planar else tile.columns),
         )
-        streamed = {
-            (name, i): (tile, x.dtype)
-            for name, x in operands.items()
-            for i in range(math.prod(tiling.patch))
-            if name in STREAMED
-        }
 
         def kernel(
             machine: Machine, operands_gmem: Any, outputs_gmem: Any, buffers_smem: Any
@@ -80,7 +74,7 @@ class Launcher:
             )
             self.body(sweep, outputs_gmem)
 
-        buffers = _simt.stream_buffers(streamed, tiling.stages, grid)
+        buffers = _simt.stream_buffers(tiling.streamed(operands), tiling.stages, grid)
         computed: Arrays = _simt.launch(
             kernel,
             operands,

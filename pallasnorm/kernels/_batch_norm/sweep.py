@@ -55,7 +55,7 @@ class Sweep:
         def locate(step: Index) -> dict[tuple[str, int], tuple[Ref, Place]]:
             return {
                 (name, i): (self._plane(ref), place)
-                for i, place in enumerate(sweep.places(step))
+                for i, place in enumerate(sweep.patch_rows(step))
                 for name, ref in self.operands_gmem.items()
                 if name in STREAMED
             }
@@ -72,7 +72,7 @@ class Sweep:
         stream.prime()
         return Pass(sweep, stream)
 
-    def places(self, step: Index) -> list[Place]:
+    def patch_rows(self, step: Index) -> list[Place]:
         """This warpgroup's patch in a step. Those of all the slab's warpgroups are neighbours."""
         tile, tiling, geometry = self.tile, self.tiling, self.geometry
         (down, across), patches = tiling.patch, geometry.patches(tile, tiling.patch)
@@ -85,11 +85,9 @@ class Sweep:
         visited = tiling.steps * tiling.splits * tiling.members
         row_limit = _axes.cdiv(visited, patches[1]) * down * tile.rows
         tiles_across = patches[1] * across if geometry.planar else geometry.slabs(tile)
-        limits = row_limit, tiles_across * tile.columns - tile.vector + 1
+        limits = row_limit, (tiles_across - across + 1) * tile.columns - tile.vector + 1
         return [
-            Place(tile, rows + i * tile.rows, columns + j * tile.columns, *limits)
-            for i in range(down)
-            for j in range(across)
+            Place(tiling.patch_row, rows + i * tile.rows, columns, *limits) for i in range(down)
         ]
 
     def inside(self, piece: Piece) -> jax.Array:
@@ -151,13 +149,15 @@ class Pass:
 
     def fold[T](self, visit: Callable[[list[Piece], T], T], state: T) -> T:
         """Calls `visit` with the pieces of each step."""
-        sweep = self.sweep
+        sweep, tile = self.sweep, self.sweep.tile
 
         def on_step(step: Index, loaded: dict[tuple[str, int], jax.Array], state: T) -> T:
-            pieces = [Piece(place, {}) for place in sweep.places(step)]
+            rows = [[Piece(at, {}) for at in row.each_vector()] for row in sweep.patch_rows(step)]
             for (name, i), value in loaded.items():
-                pieces[i].values[name] = sweep.machine.widen(sweep.tile, value)
-            return visit(pieces, state)
+                for j, piece in enumerate(rows[i]):
+                    vector = value[:, j * tile.vector : (j + 1) * tile.vector]
+                    piece.values[name] = sweep.machine.widen(tile, vector)
+            return visit([piece for row in rows for piece in row], state)
 
         return self.stream.fold(on_step, state)
 

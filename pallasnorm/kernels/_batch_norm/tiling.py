@@ -1,15 +1,15 @@
-"""How channels are shared among lanes, blocks and clusters: rules on shape and device."""
+"""How channels are shared among warpgroups, blocks and clusters: rules on shape and device."""
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 
 from pallasnorm._types import Arrays, BatchNormOptions, Shapes
 from pallasnorm.kernels._axes import cdiv
+from pallasnorm.kernels._batch_norm import tiles
 from pallasnorm.kernels._batch_norm.geometry import STREAMED, Geometry
-from pallasnorm.kernels._simt import ACCESS_BYTES, LANES, LINE_BYTES, WARP, Tile
+from pallasnorm.kernels._simt import ACCESS_BYTES, LANES, LINE_BYTES, Stage, Tile
 from pallasnorm.kernels._target import Target
 
 MAX_VALUES_PER_CHANNEL = 2**31 - 2**24
@@ -21,10 +21,10 @@ _SMALL_BYTES = 16 * 1024
 # From here on, a few more small launches are lost in a pass's time.
 _LARGE_BYTES = 16 << 20
 # From here on, a block for each patch beats a loop, by up to 5%. It starts more slowly.
+# For realigned planes it gains 10% and more, and does so on any large input.
 _HUGE_BYTES = 64 << 20
 # Shared memory for the sums, and for what the driver keeps.
 _RESERVED_BYTES, _PLANAR_RESERVED_BYTES = 28 * 1024, 8 * 1024
-_MAX_PATCH = 8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +34,7 @@ class Tiling:
     Attributes:
       tile: What a warpgroup loads at once: one vector in each lane.
       patch: The tiles that it takes in each step, down and across.
+      realigns: Whether a patch's rows are fetched in the whole vectors around them.
       warpgroups: Warpgroups in a block.
       cluster: Blocks in a team.
       splits: Teams that share a slab.
@@ -43,18 +44,33 @@ class Tiling:
     """
 
     tile: Tile
-    patch: tuple[int, int]
-    warpgroups: int
+    patch: tiles.Patch
+    realigns: bool = False
+    warpgroups: int = 1
     cluster: int = 1
     splits: int = 1
-    steps: int
-    stages: int
-    ahead: int
+    steps: int = 1
+    stages: int = 1
+    ahead: int = 1
+
+    @property
+    def patch_row(self) -> Tile:
+        """A patch's tiles across, which are fetched as one."""
+        return dataclasses.replace(self.tile, vectors=self.patch[1])
 
     @property
     def members(self) -> int:
         """Warpgroups in a team."""
         return self.warpgroups * self.cluster
+
+    def streamed(self, operands: Arrays) -> dict[tuple[str, int], Stage]:
+        """What a warpgroup fetches in each step, by operand and row of the patch."""
+        return {
+            (name, i): Stage(self.patch_row, x.dtype, self.realigns)
+            for name, x in operands.items()
+            for i in range(self.patch[0])
+            if name in STREAMED
+        }
 
 
 def obstacle(options: BatchNormOptions, x: jax.Array) -> str | None:
@@ -67,9 +83,9 @@ def obstacle(options: BatchNormOptions, x: jax.Array) -> str | None:
 
 def fused(geometry: Geometry, operands: Arrays, outputs: Shapes, target: Target) -> Tiling | None:
     """A tiling in which one team has all of a slab, if that beats a launch for each pass."""
-    vector = _vector(geometry, operands, outputs)
-    # Planes gain more from one read than from whole vectors, unless they move two bytes at a time.
-    has_runs = geometry.planar and vector * operands["x"].dtype.itemsize > 2
+    vector = tiles.vector(geometry, operands, outputs)
+    # Planes gain more from one read than from whole vectors, unless they load two bytes at a time.
+    has_runs = geometry.planar and tiles.load_bytes(geometry, vector, operands) > 2
     if not has_runs and rows_side_by_side(geometry, operands, outputs):
         return None
     rule = _fused_planes if geometry.planar else _fused_strips
@@ -79,9 +95,10 @@ def fused(geometry: Geometry, operands: Arrays, outputs: Shapes, target: Target)
 def _fused_planes(
     geometry: Geometry, vector: int, operands: Arrays, target: Target
 ) -> Tiling | None:
-    tile, teams = _planar_tile(geometry, vector), math.prod(geometry.batch) * geometry.channels
-    value_bytes, access_bytes = _value_bytes(operands), vector * operands["x"].dtype.itemsize
-    slab_bytes = math.prod(geometry.patches(tile)) * LANES * vector * value_bytes
+    tile = tiles.planar_tile(geometry, vector, operands)
+    teams = math.prod(geometry.batch) * geometry.channels
+    access_bytes = tiles.load_bytes(geometry, vector, operands)
+    slab_bytes = math.prod(geometry.patches(tile)) * LANES * vector * tiles.value_bytes(operands)
     # At least two blocks an SM: while one waits for its team's sums, another moves data.
     capacity = target.shared_bytes // 2 - _PLANAR_RESERVED_BYTES
     # More blocks still, where there is more to hide: short accesses, or two rounds of sums.
@@ -102,7 +119,7 @@ def _fused_planes(
     is_held = slab_bytes <= cluster * capacity
     if fills_card and measures and access_bytes == ACCESS_BYTES and is_held:
         target = dataclasses.replace(target, warpgroups=False)  # For the registers of more blocks.
-    tiling = _tiling(geometry, tile, value_bytes, target, cluster=cluster, capacity=capacity)
+    tiling = _tiling(geometry, tile, operands, target, cluster=cluster, capacity=capacity)
     # A block loads for only part of its life, so it fills its whole ring at once.
     return dataclasses.replace(tiling, ahead=tiling.stages - (tiling.stages < tiling.steps))
 
@@ -111,35 +128,32 @@ def _fused_strips(
     geometry: Geometry, vector: int, operands: Arrays, target: Target
 ) -> Tiling | None:
     """Narrow strips of every row waste DRAM bandwidth. They pay if x fits the chip in one wave."""
-    value_bytes = _value_bytes(operands)
+    value_bytes = tiles.value_bytes(operands)
     narrowest = min(16 if vector > 4 else 8, geometry.channels)
-    tiles = [Tile(1 << bit, 1, vector) for bit in range(6) if narrowest <= vector << bit <= 64]
+    strips = [Tile(1 << bit, 1, vector) for bit in range(6) if narrowest <= vector << bit <= 64]
     block_bytes = {
         (tile, size): max(geometry.height * tile.columns * value_bytes / size, _SMALL_BYTES)
         for size in target.cluster_sizes(1, 2, 3, 4, 8)
-        for tile in tiles
+        for tile in strips
         if math.prod(geometry.batch) * geometry.slabs(tile) <= target.clusters(size)
     }
     capacity = target.shared_bytes - _RESERVED_BYTES
     if min(block_bytes.values(), default=math.inf) > capacity:
         return None
     tile, cluster = min(block_bytes, key=lambda option: block_bytes[option])
-    return _tiling(geometry, tile, value_bytes, target, cluster=cluster, capacity=capacity)
+    return _tiling(geometry, tile, operands, target, cluster=cluster, capacity=capacity)
 
 
 def rows_side_by_side(geometry: Geometry, operands: Arrays, outputs: Shapes) -> int | None:
     """The argument of `Geometry.as_columns` that gives whole vectors or lines, if that is worth it.
 
-    Three channels last, or planes of 7 × 7, would move two bytes at a time, at half the speed, and
+    Three channels last, or planes of 5 × 5, would move two bytes at a time, at half the speed, and
     24 channels would leave a quarter of the lanes idle. As columns they cost a few small launches
     more, and a partial sum for each column, so the columns must be tall.
     """
-    full, vector = _full_vector(operands, outputs), _vector(geometry, operands, outputs)
+    full, vector = tiles.full_vector(operands, outputs), tiles.vector(geometry, operands, outputs)
     size = geometry.count * geometry.channels * ACCESS_BYTES // full
-    is_tall = (
-        geometry.height >= 32 if geometry.plane <= 256 else geometry.height >= 64 and vector == 1
-    )
-    if size < _LARGE_BYTES or not is_tall:
+    if size < _LARGE_BYTES or geometry.height < 32 or geometry.plane > 256:
         return None
     width, line = geometry.channels * geometry.plane, LINE_BYTES // ACCESS_BYTES * full
 
@@ -147,12 +161,13 @@ def rows_side_by_side(geometry: Geometry, operands: Arrays, outputs: Shapes) -> 
         return math.gcd(geometry.height, multiple // math.gcd(multiple, width))
 
     def padding(rows: int) -> float:
-        return min(_power_of_two(rows * width), cdiv(rows * width, line) * line) / (rows * width)
+        columns = rows * width
+        return min(tiles.power_of_two(columns), cdiv(columns, line) * line) / columns
 
     rows = rows_for(full)
     if size >= 2 * _LARGE_BYTES and padding(rows) > 1.15 * padding(rows_for(line)):
         return rows_for(line)
-    return rows if _vector(geometry.as_columns(rows), operands, outputs) > vector else None
+    return rows if tiles.vector(geometry.as_columns(rows), operands, outputs) > vector else None
 
 
 def split(
@@ -162,17 +177,18 @@ def split(
 
     With `sums`, each block writes a partial sum, so there must be few.
     """
-    vector = _vector(geometry, operands, outputs)
-    tile = (
-        _planar_tile(geometry, vector) if geometry.planar else _strip_tile(geometry, vector, target)
-    )
-    slabs, value_bytes = math.prod(geometry.batch) * geometry.slabs(tile), _value_bytes(operands)
-    if not sums and vector > 2 and operands["x"].nbytes >= _HUGE_BYTES:
-        patch = min(_patches(geometry, _MAX_PATCH), key=lambda p: _work(geometry, tile, p, 1))
+    vector = tiles.vector(geometry, operands, outputs)
+    if geometry.planar:
+        tile = tiles.planar_tile(geometry, vector, operands)
+    else:
+        tile = tiles.strip_tile(geometry, vector, target)
+    slabs, size = math.prod(geometry.batch) * geometry.slabs(tile), operands["x"].nbytes
+    realigns = tiles.is_realigned(geometry, vector, operands)
+    is_huge = size >= _LARGE_BYTES if realigns else size >= _HUGE_BYTES and vector > 2
+    if is_huge and not sums:
+        patch = tiles.patch(geometry, tile, operands, members=1, most=8 if vector > 2 else 16)
         splits = math.prod(geometry.patches(tile, patch))
-        return Tiling(
-            tile=tile, patch=patch, warpgroups=1, splits=splits, steps=1, stages=1, ahead=1
-        )
+        return Tiling(tile=tile, patch=patch, realigns=realigns, splits=splits)
     most = cdiv(math.prod(geometry.patches(tile)), 4)
     blocks = target.multiprocessors * (1 if vector > 2 else 2)
 
@@ -181,93 +197,44 @@ def split(
 
     counts = [min(max(waves * blocks // slabs, 1), most) for waves in (1, 2, 4, 8)]
     splits = min(counts, key=idle_share)
-    return _tiling(geometry, tile, value_bytes, target, splits=splits)
+    return _tiling(geometry, tile, operands, target, splits=splits)
 
 
 def joining(geometry: Geometry) -> Tiling:
     """For the small launch that joins the moments of parts: many blocks, and few steps."""
-    tile = Tile(min(_power_of_two(geometry.width), LANES if geometry.planar else 4), 1, 1)
+    tile = Tile(min(tiles.power_of_two(geometry.width), LANES if geometry.planar else 4), 1, 1)
     down = min(geometry.patches(tile)[0], 8)
     steps = math.prod(geometry.patches(tile, (down, 1)))
-    return Tiling(tile=tile, patch=(down, 1), warpgroups=1, steps=steps, stages=2, ahead=1)
+    return Tiling(tile=tile, patch=(down, 1), steps=steps, stages=2)
 
 
 def _tiling(
     geometry: Geometry,
     tile: Tile,
-    value_bytes: int,
+    operands: Arrays,
     target: Target,
     *,
     cluster: int = 1,
     splits: int = 1,
     capacity: int = 0,
 ) -> Tiling:
-    tiles = cdiv(math.prod(geometry.patches(tile)), cluster * splits)
-    warpgroups = 2 if target.warpgroups and tiles > 4 else 1
-    lane_bytes = tile.vector * value_bytes
+    share = cdiv(math.prod(geometry.patches(tile)), cluster * splits)
+    warpgroups = 2 if target.warpgroups and share > 4 else 1
     members = warpgroups * cluster * splits
 
-    patches = _patches(geometry, min(max(96 // lane_bytes, 1), _MAX_PATCH))
-    patch = min(patches, key=lambda patch: _work(geometry, tile, patch, members))
+    most = min(max(96 // (tile.vector * tiles.value_bytes(operands)), 1), 16)
+    patch = tiles.patch(geometry, tile, operands, members=members, most=most)
     steps = cdiv(math.prod(geometry.patches(tile, patch)), members)
-    step_bytes = lane_bytes * math.prod(patch) * LANES * warpgroups
-    ahead = min(cdiv(_BYTES_IN_FLIGHT, step_bytes), steps, 4)
-    return Tiling(
+    tiling = Tiling(
         tile=tile,
         patch=patch,
+        realigns=tiles.is_realigned(geometry, tile.vector, operands),
         warpgroups=warpgroups,
         cluster=cluster,
         splits=splits,
         steps=steps,
-        stages=min(max(capacity // step_bytes, ahead + 1), steps),
-        ahead=ahead,
     )
-
-
-def _patches(geometry: Geometry, most: int) -> list[tuple[int, int]]:
-    counts = range(1, most + 1)
-    return [(n, 1) for n in counts] + [(1, n) for n in counts if geometry.planar]
-
-
-def _work(geometry: Geometry, tile: Tile, patch: tuple[int, int], members: int) -> int:
-    """What each of `members` warpgroups does. A step costs about as much as one more tile."""
-    return cdiv(math.prod(geometry.patches(tile, patch)), members) * (math.prod(patch) + 1)
-
-
-def _planar_tile(geometry: Geometry, vector: int) -> Tile:
-    """A tile that pads a channel little, and whose rows are long runs of memory."""
-
-    # What the ends of a run cost, in elements: little where planes are whole cache lines.
-    ends = 32 if geometry.plane % (8 * vector) else 8
-
-    def cost(tile: Tile) -> float:
-        return math.prod(geometry.patches(tile)) * (1 + ends / min(tile.columns, geometry.plane))
-
-    return min((Tile(1 << bit, 1, vector) for bit in range(LANES.bit_length())), key=cost)
-
-
-def _strip_tile(geometry: Geometry, vector: int, target: Target) -> Tile:
-    """The tile that pads the channels least, of those that read whole cache lines."""
-    fewest = min(8 if vector > 2 else WARP, _power_of_two(geometry.channels // vector))
-    tiles = [Tile(lanes, 1, vector) for lanes in (32, 16, 8, 4, 2, 1) if lanes >= fewest]
-    if target.shared_bytes < 128 * 1024:  # The sums of a wider strip would not fit beside the ring.
-        tiles = [tile for tile in tiles if tile.columns <= 128]
-    return min(tiles, key=lambda tile: geometry.slabs(tile) * tile.columns)
-
-
-def _vector(geometry: Geometry, operands: Arrays, outputs: Shapes) -> int:
-    return math.gcd(geometry.width, _full_vector(operands, outputs))
-
-
-def _full_vector(operands: Arrays, outputs: Shapes) -> int:
-    arrays: list[tuple[str, Any]] = [*operands.items(), *outputs.items()]
-    return ACCESS_BYTES // max(int(x.dtype.itemsize) for name, x in arrays if name in STREAMED)
-
-
-def _value_bytes(operands: Arrays) -> int:
-    """What a pass reads for each value of x."""
-    return sum(x.dtype.itemsize for name, x in operands.items() if name in STREAMED)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+    step_bytes = warpgroups * sum(x.fetched_bytes for x in tiling.streamed(operands).values())
+    ahead = min(cdiv(_BYTES_IN_FLIGHT, step_bytes), steps, 4)
+    stages = min(max(capacity // step_bytes, ahead + 1), steps)
+    return dataclasses.replace(tiling, stages=stages, ahead=ahead)

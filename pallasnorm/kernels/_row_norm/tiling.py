@@ -8,7 +8,7 @@ import numpy as np
 
 from pallasnorm._types import Arrays, RowNormOptions
 from pallasnorm.kernels._axes import cdiv, full_shape, replace
-from pallasnorm.kernels._simt import ACCESS_BYTES, LANES, Grid, Tile, stage_shape
+from pallasnorm.kernels._simt import ACCESS_BYTES, LANES, Grid, Stage, Tile
 from pallasnorm.kernels._target import Target
 
 MAX_WIDTH = 65536
@@ -74,6 +74,17 @@ class Tiling:
     def tile_of(self, operand: tuple[int, ...], shape: tuple[int, ...]) -> Tile:
         return self.tile if operand[-1] == shape[-1] else Tile(self.tile.lanes, 1, 1)
 
+    def streamed(self, operands: Arrays) -> dict[str, Stage]:
+        """The operands that change from step to step."""
+        shape, stages = full_shape(operands), {}
+        for name, x in operands.items():
+            if x.shape[self.axis] > 1:
+                tile = self.tile_of(x.shape, shape)
+                # No copy moves 2 bytes, and those of 4 are up to a third slower than whole vectors.
+                realigns = tile.vector * x.dtype.itemsize <= 4 and tile.vectors >= 4
+                stages[name] = Stage(tile, x.dtype, realigns)
+        return stages
+
     def blocks(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return replace(shape[:-1], self.axis, self.splits)
 
@@ -137,10 +148,5 @@ def streamed_bytes(operands: Arrays, axis: int) -> int:
 
 
 def _ring_bytes(tiling: Tiling, operands: Arrays) -> int:
-    shape = full_shape(operands)
-    stages = [
-        (stage_shape(tiling.tile_of(x.shape, shape), x.dtype) or (0,), x.dtype.itemsize)
-        for x in operands.values()
-        if x.shape[tiling.axis] > 1
-    ]
-    return tiling.stages * tiling.warpgroups * sum(math.prod(s) * size for s, size in stages)
+    copied = [stage for stage in tiling.streamed(operands).values() if stage.shape]
+    return tiling.stages * tiling.warpgroups * sum(stage.fetched_bytes for stage in copied)

@@ -93,12 +93,7 @@ def launch(
     shape = _axes.full_shape(operands)
     blocks = tiling.blocks(shape)
     grid = tiling.grid(math.prod(blocks))
-    streamed = {
-        name: (tiling.tile_of(x.shape, shape), x.dtype)
-        for name, x in operands.items()
-        if x.shape[tiling.axis] > 1
-    }
-    buffers = _simt.stream_buffers(streamed, tiling.stages, grid)
+    buffers = _simt.stream_buffers(tiling.streamed(operands), tiling.stages, grid)
 
     def kernel(machine: Machine, operands_gmem: Any, outputs_gmem: Any, smem: Any) -> None:
         buffers_smem, scratch_smem = smem

@@ -13,7 +13,7 @@ import jax
 from pallasnorm.kernels._simt.gpu import GpuMachine
 from pallasnorm.kernels._simt.interpreter import InterpretedMachine
 from pallasnorm.kernels._simt.machine import Grid, Machine, Ref
-from pallasnorm.kernels._simt.ring import stage_shape
+from pallasnorm.kernels._simt.ring import Stage
 from pallasnorm.kernels._simt.stream import Stream, stream_buffers
 from pallasnorm.kernels._simt.tile import (
     ACCESS_BYTES,
@@ -37,11 +37,11 @@ __all__ = [
     "Machine",
     "Place",
     "Ref",
+    "Stage",
     "Stream",
     "Tile",
     "lane_index",
     "launch",
-    "stage_shape",
     "stream_buffers",
 ]
 

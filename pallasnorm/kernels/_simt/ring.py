@@ -1,6 +1,7 @@
 """Where the tiles of one operand wait in shared memory: step `i` has stage `i % stages`."""
 
 import dataclasses
+import math
 
 import jax
 import numpy as np
@@ -10,17 +11,30 @@ from pallasnorm.kernels._simt.machine import Machine, Ref
 from pallasnorm.kernels._simt.tile import ACCESS_BYTES, LANES, Place, Tile
 
 
-def stage_shape(tile: Tile, dtype: np.dtype) -> tuple[int, int] | None:
-    """What a warpgroup needs in shared memory for one tile, if that can be copied there."""
-    if _is_realigned(tile, dtype):
-        vector = ACCESS_BYTES // dtype.itemsize
-        return tile.rows, (-(-tile.run.columns // vector) + 1) * vector
-    return (1, LANES * tile.elements) if tile.vector * dtype.itemsize in (4, 8, 16) else None
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """What a warpgroup needs in shared memory for one tile.
 
+    Attributes:
+      realigns: Whether short vectors come in the whole ones around them: see `RealigningRing`.
+    """
 
-def _is_realigned(tile: Tile, dtype: np.dtype) -> bool:
-    """No copy moves 2 bytes, and those of 4 are up to a third slower than whole vectors."""
-    return tile.vector * dtype.itemsize <= 4 and tile.vectors >= 4
+    tile: Tile
+    dtype: np.dtype
+    realigns: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int] | None:
+        """`None` if no copy moves such vectors, and the tile can come only as far as L2."""
+        tile, whole = self.tile, ACCESS_BYTES // self.dtype.itemsize
+        if self.realigns and tile.vector < whole:
+            return tile.rows, (-(-tile.run.columns // whole) + 1) * whole
+        is_copied = tile.vector * self.dtype.itemsize in (4, 8, 16)
+        return (1, LANES * tile.elements) if is_copied else None
+
+    @property
+    def fetched_bytes(self) -> int:
+        return math.prod(self.shape or self.tile.shape) * self.dtype.itemsize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +46,9 @@ class Ring:
 
     @staticmethod
     def of(machine: Machine, smem: Ref, tile: Tile) -> "Ring":
-        return (RealigningRing if _is_realigned(tile, smem.dtype) else Ring)(machine, smem)
+        """The kind of ring that `smem` was shaped for."""
+        is_plain = smem.shape[1] == LANES * tile.elements
+        return (Ring if is_plain else RealigningRing)(machine, smem)
 
     def fill(self, step: jax.Array, ref: Ref, place: Place) -> None:
         """Starts copying a tile to the stage of `step`."""
@@ -55,7 +71,7 @@ class RealigningRing(Ring):
     """For rows that start anywhere: it copies the aligned vectors around them.
 
     A lane then reads what its neighbours copied. Which elements it holds, and so the order of any
-    sum, is the same wherever its row starts.
+    sum, is the same wherever its row starts. The tile starts at a multiple of 16 bytes in its row.
     """
 
     def fill(self, step: jax.Array, ref: Ref, place: Place) -> None:

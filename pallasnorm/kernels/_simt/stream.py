@@ -4,24 +4,21 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 import jax
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasnorm.kernels._simt.machine import Grid, Machine, Ref
-from pallasnorm.kernels._simt.ring import RealigningRing, Ring, stage_shape
-from pallasnorm.kernels._simt.tile import Index, Place, Tile
+from pallasnorm.kernels._simt.ring import RealigningRing, Ring, Stage
+from pallasnorm.kernels._simt.tile import Index, Place
 
 
-def stream_buffers[K](
-    tiles: Mapping[K, tuple[Tile, np.dtype]], stages: int, grid: Grid
-) -> dict[K, Ref]:
+def stream_buffers[K](streamed: Mapping[K, Stage], stages: int, grid: Grid) -> dict[K, Ref]:
     """Shared memory for `stages` tiles of each operand that can be copied there."""
     buffers = {}
-    for name, (tile, dtype) in tiles.items():
-        if stages and (shape := stage_shape(tile, dtype)):
-            buffers[name] = plgpu.SMEM((stages * grid.warpgroups * shape[0], shape[1]), dtype)
+    for name, stage in streamed.items():
+        if stages and (shape := stage.shape):
+            buffers[name] = plgpu.SMEM((stages * grid.warpgroups * shape[0], shape[1]), stage.dtype)
     return buffers
 
 

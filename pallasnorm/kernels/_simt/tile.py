@@ -142,6 +142,14 @@ class Place:
         """That many columns on. The limits stay, so a move forwards must need no mask."""
         return dataclasses.replace(self, columns=self.columns + columns)
 
+    def each_vector(self) -> list["Place"]:
+        """The tile cut into tiles of one vector in each lane."""
+        single = dataclasses.replace(self.tile, vectors=1)
+        return [
+            Place(single, self.rows, self.columns + i, self.row_limit, self.column_limit + i)
+            for i in range(0, self.tile.run.columns, self.tile.stride)
+        ]
+
     def regrouped(self, tile: Tile) -> "Place":
         """The same corner, for a tile that has the warpgroup's lanes and other vectors."""
         columns = self.columns - self.tile.run.lane_columns() + tile.lane_columns()
