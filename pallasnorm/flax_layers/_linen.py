@@ -12,6 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 from pallasnorm._types import Activation, Layout
 from pallasnorm.flax_layers import _apply
 from pallasnorm.flax_layers._apply import ABSENT, Residual
+from pallasnorm.flax_layers._apply_batch_norm import batch_norm, running_average
+from pallasnorm.flax_layers._conventions import axes
 
 
 def _parameters(layer: Any, shape: list[int], scale_init: Initializer) -> dict[str, Any]:
@@ -24,7 +26,7 @@ def _parameters(layer: Any, shape: list[int], scale_init: Initializer) -> dict[s
 
 
 def _row_norm(layer: Any, x: Any, mask: Any, residual: Residual, *, centred: bool) -> Any:
-    shape = [x.shape[axis] for axis in _apply.axes("feature_axes", layer.feature_axes, x)]
+    shape = [x.shape[axis] for axis in axes("feature_axes", layer.feature_axes, x)]
     found = _parameters(layer, shape, _apply.scale_init(layer.scale_init, layer.scale_offset))
     return _apply.row_norm(layer, x, found["scale"], found["bias"], mask, residual, centred=centred)
 
@@ -88,7 +90,7 @@ class BatchNorm(nn.BatchNorm):
         frozen = nn.merge_param(
             "use_running_average", self.use_running_average, use_running_average
         )
-        shape = [x.shape[axis] for axis in _apply.axes("axis", self.axis, x)]
+        shape = [x.shape[axis] for axis in axes("axis", self.axis, x)]
         stats_dtype = jnp.float32 if self.force_float32_reductions else self.param_dtype
         running = {
             "mean": self.variable("batch_stats", "mean", jnp.zeros, shape, stats_dtype),
@@ -97,21 +99,14 @@ class BatchNorm(nn.BatchNorm):
         found = _parameters(self, shape, self.scale_init)
         if frozen:
             found |= {name: variable.value for name, variable in running.items()}
-            return _apply.batch_norm(
-                self, x, found, mask, residual, axis_name=None, dtype=self.dtype
-            )
-
         axis_name = None if self.is_initializing() else self.axis_name
-        y, *stats = _apply.batch_norm(
-            self, x, found, mask, residual, axis_name=axis_name, dtype=self.dtype
-        )
-        if not self.is_initializing():
-            for variable, new in zip(running.values(), stats, strict=True):
-                if not self.force_float32_reductions:
-                    new = new.astype(
-                        self.dtype or x.dtype
-                    )  # As Flax's, which sets the stored dtype.
-                variable.value = _apply.running_average(variable.value, new, self.momentum, x)
+        y, stats = batch_norm(self, x, found, mask, residual, axis_name=axis_name, dtype=self.dtype)
+        if self.is_initializing():
+            return y
+        for name, new in stats.items():
+            if not self.force_float32_reductions:  # As Flax's, which sets the stored dtype.
+                new = new.astype(self.dtype or x.dtype)
+            running[name].value = running_average(running[name].value, new, self.momentum, x)
         return y
 
 
@@ -135,7 +130,7 @@ class AdaLayerNorm(nn.Module):
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
 
-    _GATED: ClassVar[bool] = False
+    _PARTS: ClassVar[int] = 2
 
     @nn.compact
     def __call__(
@@ -147,14 +142,14 @@ class AdaLayerNorm(nn.Module):
         gate: ArrayLike | None = None,
     ) -> Any:
         dense = nn.Dense(
-            (3 if self._GATED else 2) * x.shape[-1],
+            self._PARTS * x.shape[-1],
             kernel_init=nn.initializers.zeros,
             dtype=self.dtype,
             param_dtype=self.param_dtype,
             name="modulation",
         )
         modulation = dense(nn.silu(conditioning))
-        return _apply.ada_layer_norm_layer(self, x, modulation, residual, gate, gated=self._GATED)
+        return _apply.ada_layer_norm_layer(self, x, modulation, residual, gate, parts=self._PARTS)
 
 
 class AdaLayerNormZero(AdaLayerNorm):
@@ -164,7 +159,7 @@ class AdaLayerNormZero(AdaLayerNorm):
     zero gate before a branch would stop it from learning. Pass the gate to the next layer.
     """
 
-    _GATED: ClassVar[bool] = True
+    _PARTS: ClassVar[int] = 3
 
 
 class RotaryEmbedding(nn.Module):

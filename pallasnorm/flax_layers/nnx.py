@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from pallasnorm._types import Activation, Layout
 from pallasnorm.flax_layers import _apply
 from pallasnorm.flax_layers._apply import ABSENT, Residual
+from pallasnorm.flax_layers._apply_batch_norm import batch_norm, running_average
 
 __all__ = [
     "AdaLayerNorm",
@@ -40,6 +41,7 @@ def _extends(base: Any) -> Any:
 
 def _promoted(layer: Any, x: Any, *names: str) -> tuple[Any, dict[str, Any], Any]:
     """x and the variables as Flax's layer would cast them, and the dtype that it would return."""
+    x = jnp.asarray(x) if isinstance(x, list | tuple) else x
     variables = [getattr(layer, name, None) for name in names]
     cast, *values = layer.promote_dtype(
         (x, *(None if v is None else v[...] for v in variables)), dtype=layer.dtype
@@ -60,7 +62,7 @@ class RMSNorm(nnx.RMSNorm):
 
     @_extends(nnx.RMSNorm)
     def __init__(self, num_features: int, *, scale_offset: float = 0.0, **fields: Any) -> None:
-        fields.setdefault("scale_init", _apply.scale_init(_apply.DEFAULT_SCALE_INIT, scale_offset))
+        fields.setdefault("scale_init", _apply.neutral_scale_init(scale_offset))
         super().__init__(num_features, **fields)
         self.scale_offset = scale_offset
 
@@ -75,7 +77,7 @@ class LayerNorm(nnx.LayerNorm):
 
     @_extends(nnx.LayerNorm)
     def __init__(self, num_features: int, *, scale_offset: float = 0.0, **fields: Any) -> None:
-        fields.setdefault("scale_init", _apply.scale_init(_apply.DEFAULT_SCALE_INIT, scale_offset))
+        fields.setdefault("scale_init", _apply.neutral_scale_init(scale_offset))
         super().__init__(num_features, **fields)
         self.scale_offset = scale_offset
 
@@ -110,22 +112,19 @@ class BatchNorm(nnx.BatchNorm):
                 "layer. Pass it, or call the model's `train()` or `eval()`."
             )
         x, found, dtype = _promoted(self, x, "scale", "bias", "mean", "var")
-        if frozen:
-            return _apply.batch_norm(self, x, found, mask, residual, axis_name=None, dtype=dtype)
-
-        found = {name: found[name] for name in ("scale", "bias")}
-        y, *stats = _apply.batch_norm(
-            self, x, found, mask, residual, axis_name=self.axis_name, dtype=dtype
-        )
-        for variable, new in zip((self.mean, self.var), jax.lax.stop_gradient(stats), strict=True):
-            variable[...] = _apply.running_average(variable[...], new, self.momentum, x)
+        if not frozen:
+            del found["mean"], found["var"]
+        y, stats = batch_norm(self, x, found, mask, residual, axis_name=self.axis_name, dtype=dtype)
+        for name, new in jax.lax.stop_gradient(stats).items():
+            variable = getattr(self, name)
+            variable[...] = running_average(variable[...], new, self.momentum, x)
         return y
 
 
 class AdaLayerNorm(nnx.Module):
     """DiT's adaptive LayerNorm. The conditioning has `num_features` features by default."""
 
-    _GATED = False
+    _PARTS = 2
 
     def __init__(
         self,
@@ -141,7 +140,7 @@ class AdaLayerNorm(nnx.Module):
         self.dtype = dtype
         self.modulation = nnx.Linear(
             conditioning_features or num_features,
-            (3 if self._GATED else 2) * num_features,
+            self._PARTS * num_features,
             kernel_init=nnx.initializers.zeros,
             dtype=dtype,
             param_dtype=param_dtype,
@@ -157,13 +156,13 @@ class AdaLayerNorm(nnx.Module):
         gate: ArrayLike | None = None,
     ) -> Any:
         modulation = self.modulation(nnx.silu(conditioning))
-        return _apply.ada_layer_norm_layer(self, x, modulation, residual, gate, gated=self._GATED)
+        return _apply.ada_layer_norm_layer(self, x, modulation, residual, gate, parts=self._PARTS)
 
 
 class AdaLayerNormZero(AdaLayerNorm):
     """`AdaLayerNorm` that also returns the gate of the branch that follows."""
 
-    _GATED = True
+    _PARTS = 3
 
 
 class RotaryEmbedding(nnx.Module):

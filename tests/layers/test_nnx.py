@@ -69,3 +69,12 @@ def test_the_additions_match_linen():
     fields = {"scaling": {"rope_type": "linear", "factor": 2}}
     rotated = nnx.jit(lambda layer: layer(X))(flax_layers.nnx.RotaryEmbedding(**fields))
     assert_trees_close(rotated, flax_layers.RotaryEmbedding(**fields).apply({}, X))
+
+
+def test_a_list_is_an_array_as_in_flax():
+    assert_close(*(layer(X.tolist()) for layer in pair("RMSNorm")))
+
+
+def test_an_adaptive_layer_of_another_width():
+    with pytest.raises(ValueError, match=r"`x` must have the layer's 4 features.*\(4, 3, 8\)"):
+        flax_layers.nnx.AdaLayerNorm(4, 8, rngs=nnx.Rngs(0))(X, X[:, 0])
