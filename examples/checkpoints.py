@@ -1,6 +1,7 @@
 """Finds a Hugging Face checkpoint, and fills a Flax model's variables from it."""
 
 import json
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,10 @@ import jax
 import numpy as np
 from flax import traverse_util
 
+# What PyTorch stores beside the variables, and no result depends on.
+_BUFFERS = ("num_batches_tracked", "rotary_emb.inv_freq")
+_FIX = "Pass a checkpoint of this architecture, with its own config.json."
+
 
 class CheckpointError(Exception):
     """Names the cause and the fix."""
@@ -16,31 +21,42 @@ class CheckpointError(Exception):
 
 def find(name: str, extra_files: Iterable[str] = ()) -> Path:
     """The folder of a model, from a path or a name on the Hugging Face Hub."""
-    import huggingface_hub
-
-    files, folder = ["config.json", "model.safetensors", *extra_files], Path(name)
-    if not folder.is_dir():
-        try:
-            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
-        except Exception as error:  # The client raises its own errors, and those of its transport.
-            raise CheckpointError(
-                f"{name!r} is not a folder, and could not be downloaded ({type(error).__name__}). "
-                f"Check the name and the network, or pass a folder that holds {', '.join(files)}."
-            ) from error
+    files = ["config.json", "model.safetensors", *extra_files]
+    folder = Path(name) if Path(name).is_dir() else _download(name, files)
     if missing := [file for file in files if not (folder / file).is_file()]:
         raise CheckpointError(
-            f"{name!r} lacks {', '.join(missing)}. Pass a checkpoint that has {', '.join(files)}."
+            f"{name!r} lacks {', '.join(missing)}. Pass a checkpoint that has {', '.join(files)}, "
+            "with its tensors in that one file and not in shards."
         )
     return folder
 
 
-def read_config(folder: Path) -> dict[str, Any]:
+def _download(name: str, files: list[str]) -> Path:
+    import huggingface_hub
+
+    fix = f"pass a folder that holds {', '.join(files)}."
+    if Path(name).exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise CheckpointError(f"{name!r} is neither a folder nor a name on the Hub: {fix}")
     try:
-        return dict(json.loads((folder / "config.json").read_text()))
-    except ValueError as error:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+    except Exception as error:  # The client raises its own errors, and those of its transport.
+        is_offline = huggingface_hub.constants.HF_HUB_OFFLINE
+        advice = "Unset HF_HUB_OFFLINE" if is_offline else "Check the name and the network"
         raise CheckpointError(
-            f"{folder / 'config.json'} is not JSON ({error}). Download it again."
+            f"{name!r} is not a folder, and could not be downloaded ({type(error).__name__}). "
+            f"{advice}, or {fix}"
         ) from error
+
+
+def read[T](path: Path, parse: Callable[[Path], T]) -> T:
+    try:
+        return parse(path)
+    except Exception as error:  # `tokenizers` raises nothing narrower.
+        raise CheckpointError(f"{path} is damaged ({error}). Download it again.") from error
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    return read(folder / "config.json", lambda path: {**json.loads(path.read_text())})
 
 
 def to_flax(tensor: np.ndarray, variable: str) -> np.ndarray:
@@ -54,21 +70,20 @@ def fill(types: Any, folder: Path, name_of: Callable[[tuple[str, ...]], str]) ->
     """Variables shaped as `types`. `name_of` gives the checkpoint's name for a variable's path."""
     import safetensors.numpy
 
-    try:
-        tensors = safetensors.numpy.load_file(folder / "model.safetensors")
-    except safetensors.SafetensorError as error:
-        raise CheckpointError(
-            f"{folder / 'model.safetensors'} is damaged ({error}). Download it again."
-        ) from error
+    tensors = read(folder / "model.safetensors", safetensors.numpy.load_file)
     variables = {}
     for path, wanted in traverse_util.flatten_dict(types).items():
         name = name_of(path)
-        value = to_flax(tensors[name], path[-1]) if name in tensors else None
+        value = to_flax(tensors.pop(name), path[-1]) if name in tensors else None
         if value is None or value.shape != wanted.shape:
             raise CheckpointError(
                 f"The model needs {name} with shape {wanted.shape} in Flax's order, but the "
-                f"checkpoint has {'none' if value is None else value.shape}. Pass a checkpoint of "
-                "this architecture, with its own config.json."
+                f"checkpoint has {'none' if value is None else value.shape}. {_FIX}"
             )
         variables[path] = jax.numpy.asarray(value)
+    if unused := sorted(name for name in tensors if not name.endswith(_BUFFERS)):
+        raise CheckpointError(
+            f"The model has no place for {len(unused)} of the checkpoint's tensors, such as "
+            f"{unused[0]}. {_FIX}"
+        )
     return traverse_util.unflatten_dict(variables)

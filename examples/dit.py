@@ -1,6 +1,5 @@
 """Trains a small DiT by flow matching on shapes that it draws, and saves a picture of samples."""
 
-import argparse
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 import optax
 from tqdm import trange
 
+from examples import command_line
 from pallasnorm.flax_layers import AdaLayerNorm, AdaLayerNormZero
 
 SIDE, PATCH = 16, 4
@@ -98,12 +98,12 @@ def sample(model: DiT, params: Any, each: int = 8, steps: int = 24) -> np.ndarra
 def main(arguments: list[str] | None = None) -> None:
     from matplotlib.image import imsave
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1500)
-    parser.add_argument("--out", type=Path, default=Path("dit_samples.png"))
+    parser = command_line.parser(__doc__)
+    parser.add_argument("--steps", type=command_line.at_least(1), default=1500, help="of training")
+    parser.add_argument("--out", type=Path, default=Path("dit_samples.png"), help="the picture")
     options = parser.parse_args(arguments)
-    if options.steps < 1:
-        parser.error(f"--steps must be at least 1, but got {options.steps}")
+    if not options.out.parent.is_dir() or options.out.is_dir():
+        parser.error(f"--out must be a file in a folder that exists, but got {options.out}")
     model = DiT()
     params, losses = train(model, options.steps)
     imsave(

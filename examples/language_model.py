@@ -3,7 +3,6 @@
 The text is Python's own reference manual, byte by byte. The two models differ in one import.
 """
 
-import argparse
 import dataclasses
 import statistics
 import time
@@ -18,6 +17,7 @@ import numpy as np
 import optax
 from tqdm import trange
 
+from examples import command_line
 from pallasnorm import flax_layers
 
 
@@ -96,11 +96,9 @@ def train(norms: ModuleType, size: Size, steps: int) -> Run:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=300)
+    parser = command_line.parser(__doc__)
+    parser.add_argument("--steps", type=command_line.at_least(1), default=300, help="of training")
     steps = parser.parse_args(arguments).steps
-    if steps < 1:
-        parser.error(f"--steps must be at least 1, but got {steps}")
     size = GPU_SIZE if jax.default_backend() == "gpu" else CPU_SIZE
     runs = {"Flax": train(nn, size, steps), "pallasnorm": train(flax_layers, size, steps)}
 

@@ -1,6 +1,5 @@
 """Loads a Llama-style checkpoint, generates with a KV cache, and takes a few fine-tuning steps."""
 
-import argparse
 import dataclasses
 import functools
 import sys
@@ -15,10 +14,17 @@ import numpy as np
 import optax
 from flax.core import FrozenDict
 
-from examples import checkpoints
+from examples import checkpoints, command_line
 from pallasnorm.flax_layers import RMSNorm, RotaryEmbedding
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_ARCHITECTURE = {
+    "model_type": "llama",
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,28 +45,17 @@ class Config:
 
     @classmethod
     def read(cls, folder: Path) -> "Config":
-        given = checkpoints.read_config(folder)
-        if (
-            given.get("model_type") != "llama"
-            or given.get("attention_bias")
-            or given.get("mlp_bias")
-        ):
-            raise checkpoints.CheckpointError(
-                f"The model must be of type 'llama', with no biases, but {folder} has one of type "
-                f"{given.get('model_type')!r}. Try {DEFAULT_MODEL}."
-            )
-        given["rope_scaling"] = FrozenDict(
-            given.get("rope_parameters") or given.get("rope_scaling") or {}
-        )
+        given = {k: v for k, v in checkpoints.read_config(folder).items() if v is not None}
+        for name, wanted in _ARCHITECTURE.items():
+            if given.get(name, wanted) != wanted:
+                raise checkpoints.CheckpointError(
+                    f"The model must have {name}={wanted!r}, but {folder} has {given[name]!r}. "
+                    f"Try {DEFAULT_MODEL}."
+                )
+        scaling = given.get("rope_parameters") or given.get("rope_scaling") or {}
+        given["rope_scaling"] = FrozenDict(scaling)
         given.setdefault("num_key_value_heads", given.get("num_attention_heads"))
-        try:
-            return cls(
-                **{f.name: given[f.name] for f in dataclasses.fields(cls) if f.name in given}
-            )
-        except TypeError as error:
-            raise checkpoints.CheckpointError(
-                f"{folder} has an incomplete config.json: {error}"
-            ) from error
+        return cls(**{f.name: given[f.name] for f in dataclasses.fields(cls) if f.name in given})
 
 
 def _dense(name: str, features: int, x: jax.Array) -> jax.Array:
@@ -146,9 +141,28 @@ def load(folder: Path) -> tuple[Llama, Any]:
     def name_of(path: tuple[str, ...]) -> str:
         return ("" if path[1] == "lm_head" else "model.") + ".".join(path[1:-1]) + ".weight"
 
-    model = Llama(Config.read(folder))
-    types = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 1), np.int32))
+    try:
+        model = Llama(Config.read(folder))
+        types = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 1), np.int32))
+    except (TypeError, ValueError) as error:
+        raise checkpoints.CheckpointError(
+            f"{folder / 'config.json'} does not fit this example ({error}). Try {DEFAULT_MODEL}."
+        ) from error
     return model, checkpoints.fill(types, folder, name_of)
+
+
+def load_tokenizer(folder: Path, config: Config) -> Any:
+    from tokenizers import Tokenizer
+
+    tokenizer = checkpoints.read(folder / "tokenizer.json", lambda p: Tokenizer.from_file(str(p)))
+    if hasattr(tokenizer, "compile"):  # Since tokenizers 1.0.
+        tokenizer = tokenizer.compile()
+    if tokenizer.get_vocab_size() > config.vocab_size:
+        raise checkpoints.CheckpointError(
+            f"The model has {config.vocab_size} tokens, but {folder / 'tokenizer.json'} has "
+            f"{tokenizer.get_vocab_size()}. Pass a checkpoint with its own tokenizer."
+        )
+    return tokenizer
 
 
 def generate(model: Llama, variables: Any, prompt: list[int], count: int) -> Iterator[int]:
@@ -187,21 +201,19 @@ def fine_tune(model: Llama, variables: Any, tokens: list[int], steps: int) -> It
 
 
 def main(arguments: list[str] | None = None) -> None:
-    from tokenizers import Tokenizer
-
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line.parser(__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hub, or a folder")
-    parser.add_argument("--prompt", default="The capital of France is")
-    parser.add_argument("--tokens", type=int, default=24)
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--prompt", default="The capital of France is", help="the text to continue")
+    parser.add_argument("--tokens", type=command_line.at_least(0), default=24, help="to add")
+    parser.add_argument("--steps", type=command_line.at_least(0), default=3, help="of tuning")
     options = parser.parse_args(arguments)
     try:
         folder = checkpoints.find(options.model, ["tokenizer.json"])
         model, variables = load(folder)
+        tokenizer = load_tokenizer(folder, model.config)
     except checkpoints.CheckpointError as error:
         sys.exit(str(error))
 
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     if not (prompt := tokenizer.encode(options.prompt).ids):
         parser.error("--prompt must have at least one token")
     print(tokenizer.decode([*prompt, *generate(model, variables, prompt, options.tokens)]))

@@ -1,6 +1,5 @@
 """Loads timm's ResNet-18 onto the fused batch norm, and classifies an image."""
 
-import argparse
 import functools
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from examples import checkpoints
+from examples import checkpoints, command_line
 from pallasnorm.flax_layers import BatchNorm
 
 DEFAULT_MODEL = "timm/resnet18.a1_in1k"
@@ -18,6 +17,8 @@ DEFAULT_MODEL = "timm/resnet18.a1_in1k"
 # PyTorch's momentum of 0.1 is the weight of the new value, and Flax's is that of the old one.
 # PyTorch also averages the unbiased variance, which is n / (n - 1) times Flax's.
 MOMENTUM = 0.9
+
+_IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 
 def _conv(name: str, width: int, size: int, stride: int, x: jax.Array) -> jax.Array:
@@ -68,27 +69,37 @@ def load(folder: Path) -> tuple[ResNet18, Any]:
     return model, checkpoints.fill(types, folder, torch_name)
 
 
-def main(arguments: list[str] | None = None) -> None:
-    from matplotlib import cbook
+def read_photo(path: str, folder: Path) -> np.ndarray:
+    """The middle of the photo, upright, and scaled as the checkpoint's training data was."""
     from PIL import Image, ImageOps
 
-    parser = argparse.ArgumentParser(description=__doc__)
+    with Image.open(path) as image:
+        upright = ImageOps.exif_transpose(image).convert("RGB")
+    pixels = np.asarray(ImageOps.fit(upright, (224, 224))) / 255
+    scales = _IMAGENET | checkpoints.read_config(folder).get("pretrained_cfg", {})
+    return np.asarray((pixels - scales["mean"]) / scales["std"], np.float32)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    from matplotlib import cbook
+
+    sample = cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
+    parser = command_line.parser(__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hub, or a folder")
-    parser.add_argument("--image", help="a photo; by default, one that ships with matplotlib")
+    parser.add_argument("--image", default=sample, help="a photo")
     options = parser.parse_args(arguments)
     try:
-        image = Image.open(
-            options.image or cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
-        )
-        model, variables = load(checkpoints.find(options.model))
-    except (checkpoints.CheckpointError, OSError) as error:
+        folder = checkpoints.find(options.model)
+        model, variables = load(folder)
+        pixels = read_photo(options.image, folder)
+    except checkpoints.CheckpointError as error:
         sys.exit(str(error))
+    except OSError as error:
+        parser.error(f"--image must be a photo, but {options.image} cannot be read: {error}")
 
-    pixels = np.asarray(ImageOps.fit(image.convert("RGB"), (224, 224))) / 255
-    pixels = (pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
-    [chances] = jax.nn.softmax(jax.jit(model.apply)(variables, pixels[None].astype(np.float32)))
+    [chances] = jax.nn.softmax(jax.jit(model.apply)(variables, pixels[None]))
     for index in np.argsort(-chances)[:3]:
-        print(f"ImageNet class {index}: {chances[index]:.1%}")
+        print(f"class {index} of {model.classes}: {chances[index]:.1%}")
 
 
 if __name__ == "__main__":

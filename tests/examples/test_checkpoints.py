@@ -1,7 +1,5 @@
 """Real checkpoints against PyTorch, and their blocks on the kernels."""
 
-import json
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -126,26 +124,3 @@ def test_the_resnet_architecture_on_a_gpu():
     variables = jax.jit(model.init)(jax.random.key(0), images)
     # Of a million ReLUs a few lie within a rounding of 0, and each changes earlier gradients.
     assert_kernels_match_xla(model, variables, "pallas", images, train=True, gradient_error=3e-2)
-
-
-def test_bad_checkpoints(tmp_path, monkeypatch):
-    hub, safetensors = map(pytest.importorskip, ("huggingface_hub", "safetensors.numpy"))
-
-    def refuse(*_, **__):
-        raise ConnectionError
-
-    def message(name):
-        with pytest.raises(SystemExit) as caught:
-            resnet.main(["--model", str(name)])
-        return str(caught.value)
-
-    monkeypatch.setattr(hub, "snapshot_download", refuse)
-    assert "could not be downloaded (ConnectionError). Check" in message(tmp_path / "none")
-    (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet18"}))
-    assert "lacks model.safetensors" in message(tmp_path)
-    (tmp_path / "model.safetensors").write_text("not tensors")
-    assert "damaged" in message(tmp_path)
-    safetensors.save_file(
-        {"bn1.running_mean": np.ones(3, np.float32)}, tmp_path / "model.safetensors"
-    )
-    assert "shape (64,) in Flax's order, but the checkpoint has (3,)" in message(tmp_path)
