@@ -130,7 +130,7 @@ class AdaLayerNorm(nn.Module):
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
 
-    _PARTS: ClassVar[int] = 2
+    _PARTS: ClassVar[int] = 2  # Of the modulation.
 
     @nn.compact
     def __call__(

@@ -124,7 +124,7 @@ class BatchNorm(nnx.BatchNorm):
 class AdaLayerNorm(nnx.Module):
     """DiT's adaptive LayerNorm. The conditioning has `num_features` features by default."""
 
-    _PARTS = 2
+    _PARTS = 2  # Of the modulation.
 
     def __init__(
         self,
