@@ -46,10 +46,11 @@ def test_imports_run_one_way():
             assert "._src" not in module or part == "_compat", (path, module)
 
 
-def test_importing_starts_no_device_and_needs_no_torch():
+def test_importing_starts_no_device_and_needs_no_torch_or_nnx():
     code = (
         "import sys, pallasnorm.flax_layers; from jax._src import xla_bridge;"
-        "assert not xla_bridge.backends_are_initialized() and 'torch' not in sys.modules"
+        "assert not xla_bridge.backends_are_initialized() and 'torch' not in sys.modules;"
+        "assert 'flax.nnx' not in sys.modules and pallasnorm.flax_layers.nnx.RMSNorm"
     )
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT.parent).returncode == 0
 

@@ -1,6 +1,8 @@
 """Flax linen layers on pallasnorm's ops. `pallasnorm.flax_layers.nnx` has the same for NNX."""
 
-from pallasnorm.flax_layers import nnx
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from pallasnorm.flax_layers._linen import (
     AdaLayerNorm,
     AdaLayerNormZero,
@@ -19,3 +21,13 @@ __all__ = [
     "RotaryEmbedding",
     "nnx",
 ]
+
+if TYPE_CHECKING:
+    from pallasnorm.flax_layers import nnx
+else:
+
+    def __getattr__(name: str) -> Any:
+        # Flax's NNX uses JAX's internals, and a new JAX can break it while linen still works.
+        if name == "nnx":
+            return importlib.import_module(f"{__name__}.nnx")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
