@@ -46,6 +46,7 @@ class Config:
     @classmethod
     def read(cls, folder: Path) -> "Config":
         given = {k: v for k, v in checkpoints.read_config(folder).items() if v is not None}
+        given.setdefault("model_type", None)  # The others default to what is wanted.
         for name, wanted in _ARCHITECTURE.items():
             if given.get(name, wanted) != wanted:
                 raise checkpoints.CheckpointError(

@@ -71,6 +71,7 @@ def test_llama_generates_and_learns(tmp_path, capfd):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"config": {"model_type": None}}, "must have model_type='llama'"),
         ({"config": {"hidden_act": "gelu"}}, "must have hidden_act='silu'"),
         ({"config": {"attention_bias": True}}, "must have attention_bias=False"),
         ({"config": {"hidden_size": None}}, "hidden_size"),
