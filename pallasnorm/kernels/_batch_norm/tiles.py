@@ -34,7 +34,7 @@ def value_bytes(operands: Arrays) -> int:
 def is_realigned(geometry: Geometry, vector: int, operands: Arrays) -> bool:
     """Whether planes of short vectors are fetched in the whole vectors around them.
 
-    That doubles the speed of odd planes, and gains 15% on 14 × 14. A warp's stores stay short, so
+    That doubles the speed on 35 × 35, and gains 12% on 14 × 14. A warp's stores stay short, so
     they must form one run, and a plane must nearly fill two of those.
     """
     x = operands["x"]

@@ -21,7 +21,7 @@ _SMALL_BYTES = 16 * 1024
 # From here on, a few more small launches are lost in a pass's time.
 _LARGE_BYTES = 16 << 20
 # From here on, a block for each patch beats a loop, by up to 5%. It starts more slowly.
-# For realigned planes it gains 10% and more, and does so on any large input.
+# For realigned planes it gains up to 12%, and breaks even from `_LARGE_BYTES` on.
 _HUGE_BYTES = 64 << 20
 # Shared memory for the sums, and for what the driver keeps.
 _RESERVED_BYTES, _PLANAR_RESERVED_BYTES = 28 * 1024, 8 * 1024
