@@ -1,5 +1,6 @@
 """The choice between the kernels and the reference."""
 
+import re
 import warnings
 
 import jax
@@ -100,14 +101,20 @@ def test_the_default_leaves_small_inputs_to_xla(pretend_gpu):
         assert len(names(jax.vmap(pallasnorm.rms_norm), 17, 4096)) == 2
 
 
-def test_a_small_fused_add_takes_no_more_launches_than_plain_jax():
-    def launches(function):
-        x = jax.ShapeDtypeStruct((8, 1024), "bfloat16")
-        text = h100.compile_for_one(function, x, x).as_text()
-        return text[text.index("\nENTRY") :].count(" fusion(")
+def test_small_fused_adds_compile_to_the_launches_and_buffers_of_plain_jax():
+    def launched_types(add_norm):
+        def layers(x, h, matrix):
+            for _ in range(4):
+                y, h = add_norm(x, h)
+                x = y @ matrix
+            return x
 
-    ours = launches(lambda x, r: pallasnorm.reference.add_rms_norm(x, r)[0])
-    assert ours == launches(lambda x, r: pallasnorm.reference.rms_norm(x + r)) > 0
+        x, matrix = (jax.ShapeDtypeStruct((rows, 1024), "bfloat16") for rows in (8, 1024))
+        text = h100.compile_for_one(layers, x, x, matrix).as_text()
+        return sorted(re.findall(r"= (.*) fusion\(", text[text.index("\nENTRY") :]))
+
+    plain = launched_types(lambda x, h: (pallasnorm.reference.rms_norm(x + h), x + h))
+    assert launched_types(pallasnorm.reference.add_rms_norm) == plain != []
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -1,6 +1,5 @@
 """The arithmetic of the row norms, on checked operands."""
 
-import functools
 from typing import Any
 
 import jax
@@ -19,8 +18,7 @@ def row_norm(options: RowNormOptions, operands: Arrays, average: Average) -> Arr
 
     h = add(values)
     if options.h_dtype is not None:
-        h = _round_to(h, options.h_dtype)
-        results["h"] = h.astype(options.h_dtype)
+        results["h"], h = _with_gradient_of(h, _stored(h, operands, options.h_dtype))
 
     y, stats = normalise(options, h, values, average)
     if options.bounds is not None:
@@ -80,9 +78,20 @@ def gradients(options: RowNormOptions, operands: Arrays, average: Average) -> Ar
     return {name: (from_h if name in added else from_y)[name] for name in values}
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _stored(h: jax.Array, operands: Arrays, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    """h in `dtype`, and those same values in the dtype that it came in."""
+    is_plain_add = "residual" in operands and not operands.keys() & {"pre_bias", "gate"}
+    if not is_plain_add:
+        rounded = _round_to(h, dtype)
+        return rounded.astype(dtype), rounded
+    # The same bits as a cast of h, but XLA keeps this narrow between layers, as it does a user's
+    # own add. A float32 stream changes its buffer plan, and costs a decoding step host time.
+    narrow = operands["x"].astype(dtype) + operands["residual"].astype(dtype)
+    return narrow, _round_to(narrow.astype(h.dtype), dtype)
+
+
 def _round_to(values: jax.Array, dtype: np.dtype) -> jax.Array:
-    """The nearest values that `dtype` holds. The gradient passes unrounded."""
+    """The nearest values that `dtype` holds."""
     if values.dtype == dtype:
         return values
     # XLA may cancel a cast there and back, and normalise an h that nobody saw. A barrier between
@@ -97,6 +106,13 @@ def _round_to(values: jax.Array, dtype: np.dtype) -> jax.Array:
     return jnp.where(jnp.abs(values) < float(limits.smallest_normal), subnormal, rounded)
 
 
-@_round_to.defjvp
-def _(dtype: np.dtype, primals: Any, tangents: Any) -> Any:
-    return _round_to(*primals, dtype), *tangents
+@jax.custom_jvp
+def _with_gradient_of(exact: jax.Array, rounded: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    """`rounded`, whose cotangents are summed in the precision of `exact` and passed on to it."""
+    return rounded
+
+
+@_with_gradient_of.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    rounded = _with_gradient_of(*primals)
+    return rounded, tuple(tangents[0].astype(x.dtype) for x in rounded)

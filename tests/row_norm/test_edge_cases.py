@@ -137,6 +137,18 @@ def test_h_is_rounded_as_a_cast_would_at_any_size(dtype, implementation):
     assert_close(y[:-1], expected["y"])
 
 
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_a_plain_add_gives_the_float32_sum_rounded_once(dtype, implementation):
+    sizes = 2.0 ** np.linspace(-22, 12, 12).round()[:, None]
+    x, residual = ((normal(name, (12, 64), F32) * sizes).astype(dtype) for name in "xr")
+    options = {"epsilon": 1e-30, "out_dtype": F32, "implementation": implementation}
+    norm = functools.partial(pallasnorm.add_rms_norm, **options)
+
+    y, h = run(norm, x, residual, implementation=implementation)
+    assert bits(h) == bits((x.astype(F32) + residual.astype(F32)).astype(dtype))
+    assert_close(y, oracle.row_norm({"x": h}, centred=False, epsilon=1e-30)[0]["y"])
+
+
 def test_gradients_repeat_bit_for_bit(kernels):
     arrays = operands((33 if kernels == "interpret" else 9999, 512), weight=(512,), bias=(512,))
     function = functools.partial(pallasnorm.layer_norm, implementation=kernels)
