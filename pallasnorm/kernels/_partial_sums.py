@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasnorm._types import Arrays, Shapes
@@ -82,7 +83,7 @@ def _as_stacks(partial: jax.Array, shape: tuple[int, ...]) -> jax.Array | None:
 def _launch(stacks: Arrays, results: Shapes, target: Target) -> Arrays:
     count, rows, width = _axes.full_shape(stacks)
     # Few lanes along a row, so that even a narrow sum has many blocks.
-    lanes = math.gcd(width, max(LANES >> (rows - 1).bit_length(), _MIN_LANES))
+    lanes = math.gcd(width, max(LANES // pl.next_power_of_2(rows), _MIN_LANES))
     tile = Tile(lanes, 1, math.gcd(width // lanes, 4 if count * width >= 4096 else 1))
     blocks = (count, width // tile.columns)
 

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from jax.experimental import pallas as pl
+
 from pallasnorm._types import Arrays, Shapes
 from pallasnorm.kernels._axes import cdiv
 from pallasnorm.kernels._batch_norm.geometry import STREAMED, Geometry
@@ -12,7 +14,7 @@ from pallasnorm.kernels._target import Target
 type Patch = tuple[int, int]
 """Tiles down and across."""
 
-_MAX_PATCH = 8
+_MAX_PATCH, _MAX_REALIGNED_PATCH = 8, 16
 # Up to this size latency is the bound, and the barrier of a realigning ring costs 5%.
 _UNALIGNED_BYTES = 2 << 20
 
@@ -66,7 +68,7 @@ def planar_tile(geometry: Geometry, vector: int, operands: Arrays) -> Tile:
 
 def strip_tile(geometry: Geometry, vector: int, target: Target) -> Tile:
     """The tile that pads the channels least, of those that read whole cache lines."""
-    fewest = min(8 if vector > 2 else WARP, power_of_two(geometry.channels // vector))
+    fewest = min(8 if vector > 2 else WARP, pl.next_power_of_2(geometry.channels // vector))
     tiles = [Tile(lanes, 1, vector) for lanes in (32, 16, 8, 4, 2, 1) if lanes >= fewest]
     if target.shared_bytes < 128 * 1024:  # The sums of a wider strip would not fit beside the ring.
         tiles = [tile for tile in tiles if tile.columns <= 128]
@@ -77,7 +79,7 @@ def patch(geometry: Geometry, tile: Tile, operands: Arrays, *, members: int, mos
     """The patch of up to `most` tiles that leaves each of `members` warpgroups the least work."""
     if is_realigned(geometry, tile.vector, operands):
         # Each row of a patch is realigned on its own, so rows are long, or else whole planes.
-        whole = geometry.patches(tile)[1]
+        whole, most = geometry.patches(tile)[1], min(most, _MAX_REALIGNED_PATCH)
         patches = [(1, n) for n in range(max(most, 2), 1, -1)]
         patches += [(n, whole) for n in range(2, min(most // whole, 4) + 1)]
     else:
@@ -89,10 +91,6 @@ def patch(geometry: Geometry, tile: Tile, operands: Arrays, *, members: int, mos
         return cdiv(math.prod(geometry.patches(tile, patch)), members) * (math.prod(patch) + 1)
 
     return min(patches, key=work)
-
-
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def _streamed(*collections: Arrays | Shapes) -> list[Any]:

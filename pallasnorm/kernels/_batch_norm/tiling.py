@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 import jax
+from jax.experimental import pallas as pl
 
 from pallasnorm._types import Arrays, BatchNormOptions, Shapes
 from pallasnorm.kernels._axes import cdiv
@@ -162,7 +163,7 @@ def rows_side_by_side(geometry: Geometry, operands: Arrays, outputs: Shapes) -> 
 
     def padding(rows: int) -> float:
         columns = rows * width
-        return min(tiles.power_of_two(columns), cdiv(columns, line) * line) / columns
+        return min(pl.next_power_of_2(columns), cdiv(columns, line) * line) / columns
 
     rows = rows_for(full)
     if size >= 2 * _LARGE_BYTES and padding(rows) > 1.15 * padding(rows_for(line)):
@@ -202,7 +203,7 @@ def split(
 
 def joining(geometry: Geometry) -> Tiling:
     """For the small launch that joins the moments of parts: many blocks, and few steps."""
-    tile = Tile(min(tiles.power_of_two(geometry.width), LANES if geometry.planar else 4), 1, 1)
+    tile = Tile(min(pl.next_power_of_2(geometry.width), LANES if geometry.planar else 4), 1, 1)
     down = min(geometry.patches(tile)[0], 8)
     steps = math.prod(geometry.patches(tile, (down, 1)))
     return Tiling(tile=tile, patch=(down, 1), steps=steps, stages=2)
@@ -222,7 +223,7 @@ def _tiling(
     warpgroups = 2 if target.warpgroups and share > 4 else 1
     members = warpgroups * cluster * splits
 
-    most = min(max(96 // (tile.vector * tiles.value_bytes(operands)), 1), 16)
+    most = max(96 // (tile.vector * tiles.value_bytes(operands)), 1)
     patch = tiles.patch(geometry, tile, operands, members=members, most=most)
     steps = cdiv(math.prod(geometry.patches(tile, patch)), members)
     tiling = Tiling(

@@ -4,6 +4,8 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+from jax.experimental import pallas as pl
+
 from pallasnorm._types import Arrays, RotaryOptions, Shapes
 from pallasnorm.kernels._axes import cdiv
 from pallasnorm.kernels._rotary.operands import (
@@ -164,7 +166,7 @@ def head_tiles(options: RotaryOptions, head_size: int, max_vector: int) -> tuple
     rest_vectors = unrotated // rest_vector
     rest_lanes = cdiv(rest_vectors, 2 if rest_vectors > 4 and unrotated > end else 1)
     needed = max(cdiv(count, vector * (1 + options.interleaved)), rest_lanes)
-    lanes = min(1 << (needed - 1).bit_length(), WARP)
+    lanes = min(pl.next_power_of_2(needed), WARP)
     pairs = Tile.covering(count, lanes, vector)
     spans = [Span(0, count, pairs), Span(count, end, pairs)]
     if options.interleaved:

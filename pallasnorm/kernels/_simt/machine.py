@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasnorm.kernels._simt.tile import LANES, WARP, Index, Place, Tile, lane_index
@@ -215,7 +216,7 @@ class Machine(abc.ABC):
 
         row_warps = self.grid.team_warps // tile.rows
         reader = Tile(LANES, 1, min(row_warps, WARPS))
-        readers = 1 << (row_warps // reader.vector - 1).bit_length()
+        readers = pl.next_power_of_2(row_warps // reader.vector)
         columns = tile.lane_rows() * row_warps + (lane_index() & (readers - 1)) * reader.vector
         limit = tile.rows * readers * reader.vector
         places = [
