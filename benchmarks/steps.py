@@ -35,6 +35,7 @@ class Step:
     model: Callable[[Variant], Any]
     shape: tuple[int, ...]
     trains: bool = True
+    donates: bool = False  # Whether a forward pass overwrites x, and so keeps its addresses.
 
     @property
     def columns(self) -> list[str]:
@@ -47,6 +48,10 @@ STEPS = {
     "resnet": Step(models.ResNet, (256, 56, 56, 64)),
     "decoding": Step(functools.partial(models.Decoder, layers=8), (8, 1, 1024), trains=False),
     **{f"chain_{n}": Step(models.Chain, (n, 4096), trains=False) for n in (8, 128, 512, 2048)},
+}
+STEPS |= {
+    f"{name}_donated": dataclasses.replace(STEPS[name], donates=True)
+    for name in ("decoding", "chain_128")
 }
 
 
@@ -65,7 +70,8 @@ def compile_step(step: Step, column: str) -> Any:
 
     with pallasnorm.use_implementation(implementation):
         variables = jax.eval_shape(model.init, jax.random.key(0), x)
-        return jax.jit(train if step.trains else model.apply).lower(variables, x).compile()
+        function, donated = train if step.trains else model.apply, (1,) if step.donates else ()
+        return jax.jit(function, donate_argnums=donated).lower(variables, x).compile()
 
 
 @functools.cache
@@ -80,20 +86,24 @@ def _random(shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
 
 def prepare(step: Step) -> dict[str, tuple[Any, Any]]:
     """Each column's compiled step and its arguments."""
+
+    def arguments(call: Any) -> Any:
+        return list(jax.tree.map(lambda x: _random(x.shape, x.dtype).copy(), call.in_avals[0]))
+
     compiled = {column: compile_step(step, column) for column in step.columns}
-    return {
-        column: (call, jax.tree.map(lambda x: _random(x.shape, x.dtype).copy(), call.in_avals[0]))
-        for column, call in compiled.items()
-    }
+    return {column: (call, arguments(call)) for column, call in compiled.items()}
 
 
 def measure(prepared: dict[str, tuple[Any, Any]]) -> dict[str, float]:
     """The median milliseconds of a call. The host runs ahead, as it does in a training loop."""
 
     def milliseconds(column: str, calls: int) -> float:
-        (call, arguments), start = prepared[column], time.perf_counter()
+        call, arguments = prepared[column]
+        donates, start = bool(call.donate_argnums), time.perf_counter()
         for _ in range(calls):
             results = call(*arguments)
+            if donates:
+                arguments[1] = results
         jax.block_until_ready(results)
         return 1e3 * (time.perf_counter() - start) / calls
 

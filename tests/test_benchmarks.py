@@ -88,10 +88,13 @@ def test_the_variants_of_a_model_agree(name):
     )
 
 
-def test_a_step_is_timed_in_each_column(monkeypatch):
+@pytest.mark.parametrize("donates", [False, True])
+def test_a_step_is_timed_in_each_column(donates, monkeypatch):
     monkeypatch.setitem(steps.COLUMNS, "kernels", ("pallasnorm", None))
     monkeypatch.setattr(steps, "_ROUND_SECONDS", 1e-3)
-    prepared = steps.prepare(steps.Step(steps.models.Chain, (2, 8), trains=False))
+    prepared = steps.prepare(steps.Step(steps.models.Chain, (2, 8), trains=False, donates=donates))
+    _, first_x = prepared["default"][1]
     _, name, *times, without, _, _, _, _ = steps.row("chain", prepared).split("|")
     assert (name.strip(), without.strip()) == ("chain", "")
     assert [float(time) > 0 for time in times] == [True] * 4
+    assert first_x.is_deleted() == donates
