@@ -35,6 +35,17 @@ def integers(name: str, value: Any, *, table: tuple[str, int] | None = None) -> 
     return array.astype(jnp.int32)
 
 
+def numbers(name: str, value: Any) -> jax.Array:
+    """Positions that multiply a frequency: in int32, or floats in at least float32."""
+    value = _from_list(value)
+    array = checks.array(name, value)
+    if jnp.issubdtype(array.dtype, jnp.integer):
+        return integers(name, value)
+    if array.dtype not in checks.FLOATS:
+        raise TypeError(f"`{name}` must have an integer or a float dtype, but got {array.dtype}.")
+    return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
+
+
 def in_sequences(cu_seqlens: Any, tokens: int, table_length: int) -> jax.Array:
     """Each token's offset in its packed sequence, or `PADDING` if it is in none."""
     cu_seqlens = _from_list(cu_seqlens)
