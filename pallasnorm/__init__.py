@@ -13,7 +13,8 @@ from pallasnorm.ops._channel_norm.api import (
 )
 from pallasnorm.ops._implementation import use_implementation
 from pallasnorm.ops._rotary.api import rms_norm_rope, rope, rope_cached, rope_freqs, rope_thd
-from pallasnorm.ops._rotary.frequencies import rope_inv_freq, rope_tables
+from pallasnorm.ops._rotary.frequencies import rope_inv_freq
+from pallasnorm.ops._rotary.tables import rope_sections, rope_tables
 from pallasnorm.ops._row_norm.api import (
     add_layer_norm,
     add_rms_norm,
@@ -62,6 +63,7 @@ __all__ = [
     "rope_cached",
     "rope_freqs",
     "rope_inv_freq",
+    "rope_sections",
     "rope_tables",
     "rope_thd",
     "sandwich_rms_norm",

@@ -10,7 +10,8 @@ from typing import Any
 
 from pallasnorm.ops._channel_norm import api as _channel_norm
 from pallasnorm.ops._rotary import api as _rotary
-from pallasnorm.ops._rotary.frequencies import rope_inv_freq, rope_tables
+from pallasnorm.ops._rotary.frequencies import rope_inv_freq
+from pallasnorm.ops._rotary.tables import rope_sections, rope_tables
 from pallasnorm.ops._row_norm import api as _row_norm
 from pallasnorm.ops._row_norm import api_modulated as _modulated
 from pallasnorm.ops._row_norm import api_post_norm as _post_norm
@@ -36,6 +37,7 @@ __all__ = [
     "rope_cached",
     "rope_freqs",
     "rope_inv_freq",
+    "rope_sections",
     "rope_tables",
     "rope_thd",
     "sandwich_rms_norm",

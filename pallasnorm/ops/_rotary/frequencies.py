@@ -1,4 +1,4 @@
-"""The frequencies and the tables of rotary embeddings. They are small, and need no kernel."""
+"""The frequencies of rotary embeddings. They are small, and need no kernel."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -7,12 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from pallasnorm.ops import _checks as checks
 from pallasnorm.ops._rotary import spec
-from pallasnorm.ops._rotary.positions import integers
-from pallasnorm.ops._rotary.reference import join_pairs
+from pallasnorm.ops._rotary.tables import rope_tables as rope_tables
 
 type _Scaling = Mapping[str, Any]
 
@@ -53,22 +51,6 @@ def rope_inv_freq(
     stretch = _STRETCHES[checks.choice("scaling['rope_type']", kind, tuple(_STRETCHES))]
     inv_freq, scale = stretch(theta ** (-np.arange(0, dim, 2) / dim), theta, scaling)
     return jnp.asarray(inv_freq.astype(np.float32)), scale
-
-
-def rope_tables(
-    positions: ArrayLike, inv_freq: ArrayLike, *, scale: float = 1.0, interleaved: bool = False
-) -> tuple[jax.Array, jax.Array]:
-    """`scale` times the cosines and the sines of `positions * inv_freq`, for `rope_cached`.
-
-    Returns:
-      Two float32 tables of full width, each of shape `(*positions.shape, 2 * len(inv_freq))`.
-    """
-    steps = integers("positions", positions).astype(jnp.float32)[..., None]
-    rates = spec.frequencies(inv_freq).astype(jnp.float32)
-    angles = steps * jax.lax.broadcast_to_rank(rates, steps.ndim)
-    angles = join_pairs(angles, angles, interleaved=checks.flag("interleaved", interleaved))
-    scale = checks.number("scale", scale)
-    return jnp.cos(angles) * scale, jnp.sin(angles) * scale
 
 
 def checked_scaling(scaling: Any) -> _Scaling:
