@@ -1,131 +1,127 @@
 """The frequencies of rotary embeddings. They are small, and need no kernel."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
+from pallasnorm._warnings import warn_once
 from pallasnorm.ops import _checks as checks
 from pallasnorm.ops._rotary import spec
+from pallasnorm.ops._rotary.rope_dict import Scalar, Scaling, Settings, positive, rope_type, scalar
+from pallasnorm.ops._rotary.rope_dict import checked_scaling as checked_scaling
+from pallasnorm.ops._rotary.rope_types import ROPE_TYPES
 from pallasnorm.ops._rotary.tables import rope_tables as rope_tables
 
-type _Scaling = Mapping[str, Any]
+_COMMON_KEYS = {
+    "rope_type",
+    "type",
+    "rope_theta",
+    "partial_rotary_factor",
+    "max_position_embeddings",
+}
+# These are for `rope_sections`, and change no frequency.
+_SECTION_KEYS = {"mrope_section", "mrope_interleaved", "xdrope_section"}
+_SMALLEST_BASE = float(np.finfo(float).tiny)
 
 
 def rope_inv_freq(
-    dim: int, base: float | None = None, scaling: Mapping[str, Any] | None = None
+    dim: int,
+    base: ArrayLike | None = None,
+    scaling: Mapping[str, Any] | None = None,
+    *,
+    seq_len: ArrayLike | None = None,
+    max_position_embeddings: int | None = None,
 ) -> tuple[jax.Array, float]:
     """The inverse frequencies `base ** (-2 * i / dim)`, stretched as a model's config says.
 
+    They are computed in float64 and rounded once. With a traced `base` or `seq_len`, what depends
+    on it is computed in float32, unless JAX has 64-bit types enabled.
+
     Args:
       dim: The head size.
-      base: By default the `rope_theta` of `scaling`, or else 10000.
+      base: By default the `rope_theta` of `scaling`, or else 10000. It may be traced.
       scaling: A Hugging Face rope dict, whose `rope_type` (or `type`) is `"default"`, `"linear"`,
-        `"llama3"` or `"yarn"`. Its `partial_rotary_factor` shortens `dim`.
+        `"dynamic"`, `"llama3"`, `"yarn"`, `"longrope"`, `"proportional"` or `"axial"`. Its
+        `partial_rotary_factor` shortens `dim`; under `"proportional"` it sets the last frequencies
+        to 0 instead. `"axial"` gives those of `dim // 2` twice, as Qwen2-VL's vision tower has
+        them, for `rope_sections((dim // 4, dim // 4))`. A key that is not used gets a warning.
+      seq_len: The largest position plus 1, which `"dynamic"` and `"longrope"` need. It may be
+        traced. Queries must have the same frequencies as the cached keys that they meet.
+      max_position_embeddings: The config's, which may also be a key of `scaling`. `"dynamic"` needs
+        it. `"yarn"` and `"longrope"` work out a missing `factor` from it, and to `"yarn"` and
+        `"llama3"` it stands for a missing `original_max_position_embeddings`.
 
     Returns:
       `(inv_freq, scale)` for `rope` and `rope_tables`: a float32 vector with one value for each
-      pair of rotated channels, and a number, which is 1 except under YaRN.
+      pair of rotated channels, and a Python number, which is 1 except under YaRN and LongRoPE.
     """
     scaling = checked_scaling(scaling)
-    if "partial_rotary_factor" in scaling:
-        share = _positive(scaling, "partial_rotary_factor")
-        if share > 1:
-            raise ValueError(
-                f"`scaling['partial_rotary_factor']` must be at most 1, but got {share}."
-            )
-        dim = spec.even_size("dim * partial_rotary_factor", int(checks.number("dim", dim) * share))
-    dim = spec.even_size("dim", dim)
-    theta = _positive(scaling, "rope_theta", 10000.0)
-    if base is not None:
-        if "rope_theta" in scaling and checks.number("base", base) != theta:
-            raise ValueError(
-                f"`base` must be None or `scaling['rope_theta']`, {theta:g}, but got {base}."
-            )
-        theta = checks.number("base", base, minimum=np.finfo(float).tiny)
-
-    kind = scaling.get("rope_type", scaling.get("type", "default"))
-    stretch = _STRETCHES[checks.choice("scaling['rope_type']", kind, tuple(_STRETCHES))]
-    inv_freq, scale = stretch(theta ** (-np.arange(0, dim, 2) / dim), theta, scaling)
+    kind = checks.choice("scaling['rope_type']", rope_type(scaling), tuple(ROPE_TYPES))
+    dim, theta = _rotated_size(dim, scaling, kind), _base(base, scaling, kind)
+    settings = Settings(scaling, dim, theta, seq_len, max_position_embeddings)
+    inv_freq, scale = ROPE_TYPES[kind].stretch(theta ** (-np.arange(0, dim, 2) / dim), settings)
+    _warn_of_unused_keys(scaling, kind)
     return jnp.asarray(inv_freq.astype(np.float32)), scale
 
 
-def checked_scaling(scaling: Any) -> _Scaling:
-    """Without the keys that a config sets to `None`."""
-    if scaling is None:
-        return {}
-    if not isinstance(scaling, Mapping):
-        raise TypeError(f"`scaling` must be a Hugging Face rope dict or None, but got {scaling!r}.")
-    if nested := [key for key, value in scaling.items() if isinstance(value, Mapping)]:
+def _rotated_size(dim: int, scaling: Scaling, kind: str) -> int:
+    key = "partial_rotary_factor"
+    if key not in scaling:
+        return spec.even_size("dim", dim)
+    share = checks.number(f"scaling[{key!r}]", scaling[key], minimum=0)
+    if share > 1:
+        raise ValueError(f"`scaling[{key!r}]` must be at most 1, but got {share}.")
+    if kind == "proportional":
+        return spec.even_size("dim", dim)
+    # An odd size stays in the exponents, and its last pair takes one more channel of the head.
+    size = int(checks.number("dim", dim) * share)
+    if size <= 0 or size + size % 2 > dim:
         raise ValueError(
-            f"`scaling` must be one rope dict, but got one for each of the layer types {nested}. "
-            f"Pick one, as in `scaling[{nested[0]!r}]`."
+            f"`dim * partial_rotary_factor` must give one or more whole pairs of the {dim} "
+            f"channels, but got {size}."
         )
-    given = {key: value for key, value in scaling.items() if value is not None}
-    if "factor" in given and not {"rope_type", "type"} & given.keys():
+    return size
+
+
+def _base(base: Any, scaling: Scaling, kind: str) -> Scalar:
+    theta = scaling.get("rope_theta")
+    if isinstance(theta, jax.core.Tracer):
+        theta = scalar("scaling['rope_theta']", theta, minimum=_SMALLEST_BASE)
+    elif theta is not None:
+        theta = positive(scaling, "rope_theta")
+    if base is None:
+        if theta is None and kind == "llama3":
+            warn_once(
+                "`scaling` is of type 'llama3' but has no 'rope_theta', and `base` is None, so the "
+                "base is 10000. Llama 3's is 500000: pass the config's `rope_theta` as `base`."
+            )
+        return 10000.0 if theta is None else theta
+    given = scalar("base", base, minimum=_SMALLEST_BASE)
+    if theta is None:
+        return given
+    if isinstance(given, jax.Array) or isinstance(theta, jax.Array):
+        warn_once(
+            "`base` and `scaling['rope_theta']` are both given, and one is traced, so they cannot "
+            "be compared. `base` is used. Pass only one of them."
+        )
+    elif given != theta:
         raise ValueError(
-            f"`scaling` has a `factor`, so it needs a `rope_type`, but got {dict(scaling)}."
+            f"`base` must be None or `scaling['rope_theta']`, {theta:g}, but got {base}."
         )
     return given
 
 
-def _positive(scaling: _Scaling, key: str, default: float | None = None) -> float:
-    if key not in scaling and default is None:
-        raise ValueError(f"`scaling` must have the key {key!r}, but got only {list(scaling)}.")
-    value = checks.number(f"scaling[{key!r}]", scaling.get(key, default))
-    if value <= 0:
-        raise ValueError(f"`scaling[{key!r}]` must be positive, but got {value}.")
-    return value
-
-
-def _slowed(inv_freq: np.ndarray, factor: float, share: np.ndarray | float) -> np.ndarray:
-    """Divides each frequency by `factor` where `share` is 1, and leaves it where that is 0."""
-    share = np.clip(share, 0, 1)
-    return np.asarray(inv_freq * (1 - share + share / factor))
-
-
-def _linear(inv_freq: np.ndarray, base: float, scaling: _Scaling) -> tuple[np.ndarray, float]:
-    return inv_freq / _positive(scaling, "factor"), 1.0
-
-
-def _llama3(inv_freq: np.ndarray, base: float, scaling: _Scaling) -> tuple[np.ndarray, float]:
-    """Slows the pairs that turn few times within the original context."""
-    turns = inv_freq * _positive(scaling, "original_max_position_embeddings") / math.tau
-    few, many = _positive(scaling, "low_freq_factor"), _positive(scaling, "high_freq_factor")
-    share = (many - turns) / (many - few) if many != few else 1.0 * (turns < few)
-    return _slowed(inv_freq, _positive(scaling, "factor"), share), 1.0
-
-
-def _yarn(inv_freq: np.ndarray, base: float, scaling: _Scaling) -> tuple[np.ndarray, float]:
-    """The same idea with a ramp over the pairs' indices, and a sharper attention."""
-    factor, pairs = _positive(scaling, "factor"), len(inv_freq)
-    context = _positive(scaling, "original_max_position_embeddings")
-
-    def pair_with(turns: float) -> float:
-        return pairs * math.log(context / (turns * math.tau), base)
-
-    first = pair_with(_positive(scaling, "beta_fast", 32.0))
-    last = pair_with(_positive(scaling, "beta_slow", 1.0))
-    if checks.flag("scaling['truncate']", scaling.get("truncate", True)):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * pairs - 1)
-    share = (np.arange(pairs) - first) / (last - first or 1e-3)
-
-    def sharpening(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
-    scale = sharpening(1)
-    if scaling.get("mscale") and scaling.get("mscale_all_dim"):
-        scale = sharpening(scaling["mscale"]) / sharpening(scaling["mscale_all_dim"])
-    return _slowed(inv_freq, factor, share), _positive(scaling, "attention_factor", scale)
-
-
-_STRETCHES: dict[str, Callable[[np.ndarray, float, _Scaling], tuple[np.ndarray, float]]] = {
-    "default": lambda inv_freq, base, scaling: (inv_freq, 1.0),
-    "linear": _linear,
-    "llama3": _llama3,
-    "yarn": _yarn,
-}
+def _warn_of_unused_keys(scaling: Scaling, kind: str) -> None:
+    read = _COMMON_KEYS | set(ROPE_TYPES[kind].keys.split())
+    known = read | _SECTION_KEYS
+    if "mrope_section" in scaling:
+        known.add("interleaved")  # Qwen3-Omni's name for `mrope_interleaved`.
+    if unused := [key for key, value in scaling.items() if key not in known and value is not None]:
+        warn_once(
+            f"`scaling` has keys that the rope type {kind!r} does not use: {unused}. It reads "
+            f"{sorted(read)}."
+        )
