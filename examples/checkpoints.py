@@ -12,6 +12,7 @@ from flax import traverse_util
 
 # What PyTorch stores beside the variables, and no result depends on.
 _BUFFERS = ("num_batches_tracked", "rotary_emb.inv_freq")
+_TENSORS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FIX = "Pass a checkpoint of this architecture, with its own config.json."
 
 
@@ -21,14 +22,34 @@ class CheckpointError(Exception):
 
 def find(name: str, extra_files: Iterable[str] = ()) -> Path:
     """The folder of a model, from a path or a name on the Hugging Face Hub."""
-    files = ["config.json", "model.safetensors", *extra_files]
-    folder = Path(name) if Path(name).is_dir() else _download(name, files)
+    is_local, extra_files = Path(name).is_dir(), list(extra_files)
+    folder = Path(name) if is_local else _download(name, ["config.json", _TENSORS, *extra_files])
+    if not (is_local or (folder / _TENSORS).is_file()):
+        # Only the index tells the shards from other copies of the weights, which may be large.
+        folder = _download(name, [_INDEX])
+        folder = _download(name, _tensor_files(folder))
+    files = ["config.json", *_tensor_files(folder), *extra_files]
     if missing := [file for file in files if not (folder / file).is_file()]:
         raise CheckpointError(
-            f"{name!r} lacks {', '.join(missing)}. Pass a checkpoint that has {', '.join(files)}, "
-            "with its tensors in that one file and not in shards."
+            f"{name!r} lacks {', '.join(missing)}. Pass a checkpoint that has "
+            f"{', '.join(['config.json', *extra_files])}, and either {_TENSORS} or {_INDEX} with "
+            "all the shards that it names."
         )
     return folder
+
+
+def _tensor_files(folder: Path) -> list[str]:
+    """The one file of tensors, or else the shards that the index names."""
+    if (folder / _TENSORS).is_file() or not (folder / _INDEX).is_file():
+        return [_TENSORS]
+    return read(folder / _INDEX, _shards)
+
+
+def _shards(index: Path) -> list[str]:
+    shards = sorted(set(json.loads(index.read_text())["weight_map"].values()))
+    if not shards or any(Path(shard).name != shard for shard in shards):
+        raise ValueError(f"its weight_map must name files in its own folder, but has {shards}")
+    return shards
 
 
 def _download(name: str, files: list[str]) -> Path:
@@ -70,7 +91,9 @@ def fill(types: Any, folder: Path, name_of: Callable[[tuple[str, ...]], str]) ->
     """Variables shaped as `types`. `name_of` gives the checkpoint's name for a variable's path."""
     import safetensors.numpy
 
-    tensors = read(folder / "model.safetensors", safetensors.numpy.load_file)
+    tensors: dict[str, np.ndarray] = {}
+    for file in _tensor_files(folder):
+        tensors |= read(folder / file, safetensors.numpy.load_file)
     variables = {}
     for path, wanted in traverse_util.flatten_dict(types).items():
         name = name_of(path)

@@ -14,8 +14,9 @@ import numpy as np
 import optax
 from flax.core import FrozenDict
 
+import pallasnorm
 from examples import checkpoints, command_line
-from pallasnorm.flax_layers import RMSNorm, RotaryEmbedding
+from pallasnorm.flax_layers import RMSNorm
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -42,6 +43,7 @@ class Config:
     tie_word_embeddings: bool = False
     rope_theta: float | None = None
     rope_scaling: Any = None
+    max_position_embeddings: int | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "Config":
@@ -53,8 +55,13 @@ class Config:
                     f"The model must have {name}={wanted!r}, but {folder} has {given[name]!r}. "
                     f"Try {DEFAULT_MODEL}."
                 )
-        scaling = given.get("rope_parameters") or given.get("rope_scaling") or {}
-        given["rope_scaling"] = FrozenDict(scaling)
+        scaling = dict(given.get("rope_parameters") or given.get("rope_scaling") or {})
+        original = "original_max_position_embeddings"
+        if "long_factor" in scaling and original in given:  # LongRoPE configs may keep it outside.
+            scaling[original] = given[original]
+        given["rope_scaling"] = FrozenDict(  # With tuples, so that the model can be hashed.
+            {k: tuple(v) if isinstance(v, list) else v for k, v in scaling.items()}
+        )
         given.setdefault("num_key_value_heads", given.get("num_attention_heads"))
         return cls(**{f.name: given[f.name] for f in dataclasses.fields(cls) if f.name in given})
 
@@ -79,8 +86,15 @@ class Attention(nn.Module):
             _dense(f"{name}_proj", n * size, x).reshape(*x.shape[:2], n, size)
             for name, n in counts.items()
         )
-        rotate = RotaryEmbedding(base=c.rope_theta, scaling=c.rope_scaling)
-        q, k = rotate(q, positions), rotate(k, positions)
+        inv_freq, scale = pallasnorm.rope_inv_freq(
+            size,
+            c.rope_theta,
+            c.rope_scaling,
+            # Some types change with the length. Cached keys must have the last query's frequencies.
+            seq_len=positions[-1] + 1 if cache_length is None else cache_length,
+            max_position_embeddings=c.max_position_embeddings,
+        )
+        q, k = (pallasnorm.rope(heads, positions, inv_freq, scale=scale) for heads in (q, k))
         if cache_length is not None:
             k, v = (self._cached(*pair, positions, cache_length) for pair in [("k", k), ("v", v)])
         visible = jnp.arange(k.shape[1])[None] <= positions[:, None]

@@ -65,6 +65,34 @@ def test_llama():
 
 
 @pytest.mark.pytorch
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_a_sharded_llama_past_its_context(kind, tmp_path):
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    lists = {"short_factor": [1.0, 1.5], "long_factor": [2.0, 5.0]}
+    own = {
+        "dynamic": {"rope_parameters": {"factor": 4.0}, "max_position_embeddings": 4},
+        "longrope": {"rope_parameters": lists, "original_max_position_embeddings": 4},
+    }[kind]
+    own["rope_parameters"] |= {"rope_type": kind, "rope_theta": 10.0}
+    sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(num_hidden_layers=1, initializer_range=0.5, **sizes, **own)
+    torch.manual_seed(0)
+    theirs = transformers.LlamaForCausalLM(config)
+    theirs.save_pretrained(tmp_path, max_shard_size=1000)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+
+    model, variables = llama.load(checkpoints.find(str(tmp_path)))
+    apply = jax.jit(llama.Llama.apply, static_argnums=0)
+    for tokens in np.array([[5, 1, 7]]), np.array([[5, 1, 7, 2, 6, 3]]):
+        expected = theirs(torch.tensor(tokens)).logits.detach().numpy()
+        assert_close(apply(model, variables, tokens), expected)
+    # The cache is filled within the context, and read past it.
+    _, cache = model.apply(variables, tokens[:, :3], 0, 6, mutable=["cache"])
+    logits, _ = model.apply(variables | cache, tokens[:, 3:], 3, 6, mutable=["cache"])
+    assert_close(logits, expected[:, 3:])
+
+
+@pytest.mark.pytorch
 def test_resnet(capfd):
     torch, timm = map(pytest.importorskip, ("torch", "timm"))
     folder = downloaded(resnet.DEFAULT_MODEL)

@@ -1,13 +1,14 @@
 """The examples as users start them, on tiny checkpoints and on bad ones."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from examples import dit, language_model, llama, resnet
-from tests.support.checks import normal
+from examples import checkpoints, dit, language_model, llama, resnet
+from tests.support.checks import assert_trees_close, normal
 
 hub, safetensors, _ = map(
     pytest.importorskip, ("huggingface_hub", "safetensors.numpy", "tokenizers")
@@ -75,7 +76,8 @@ def test_llama_generates_and_learns(tmp_path, capfd):
         ({"config": {"hidden_act": "gelu"}}, "must have hidden_act='silu'"),
         ({"config": {"attention_bias": True}}, "must have attention_bias=False"),
         ({"config": {"hidden_size": None}}, "hidden_size"),
-        ({"config": {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}}, "'dynamic'"),
+        ({"config": {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}}, "`max_position_e"),
+        ({"config": {"rope_scaling": {"rope_type": "spiral"}}}, "'spiral'"),
         ({"shapes": {"norm": (3,)}}, "shape (8,) in Flax's order, but the checkpoint has (3,)"),
         ({"shapes": {"layers.1.input_layernorm": (8,)}}, "no place for 1 of the checkpoint's"),
         ({"words": [*WORDS, "four"]}, "with its own tokenizer"),
@@ -86,6 +88,62 @@ def test_llama_generates_and_learns(tmp_path, capfd):
 )
 def test_a_checkpoint_that_does_not_fit(changes, message, tmp_path):
     assert message in complaint(llama, write_llama(tmp_path, **changes))
+
+
+INDEX = "model.safetensors.index.json"
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+
+
+def in_shards(folder):
+    tensors = safetensors.load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    places = {name: SHARDS[i % 2] for i, name in enumerate(tensors)}
+    for shard in SHARDS:
+        safetensors.save_file(
+            {k: v for k, v in tensors.items() if places[k] == shard}, folder / shard
+        )
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    return folder
+
+
+def test_shards_give_the_variables_of_one_file(tmp_path):
+    _, expected = llama.load(write_llama(tmp_path))
+    _, variables = llama.load(checkpoints.find(str(in_shards(tmp_path))))
+    assert_trees_close(variables, expected, error=0)
+
+
+def test_only_the_shards_are_downloaded(tmp_path, monkeypatch):
+    remote, cache = tmp_path / "remote", tmp_path / "cache"
+    remote.mkdir(), cache.mkdir()
+    wanted = {path.name for path in in_shards(write_llama(remote)).iterdir()}
+    (remote / "consolidated.safetensors").write_text("another copy of the weights")
+
+    def download(name, allow_patterns):
+        for pattern in allow_patterns:
+            for path in remote.glob(pattern):
+                shutil.copy(path, cache)
+        return str(cache)
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    assert {
+        path.name for path in checkpoints.find("a/name", ["tokenizer.json"]).iterdir()
+    } == wanted
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        (SHARDS[1], None, f"lacks {SHARDS[1]}"),
+        (SHARDS[1], "text", f"{SHARDS[1]} is damaged"),
+        (INDEX, "{}", f"{INDEX} is damaged"),
+        (INDEX, '{"weight_map": {"a": "../b"}}', "files in its own folder"),
+        (INDEX, json.dumps({"weight_map": {"a": SHARDS[0]}}), "the checkpoint has none"),
+    ],
+)
+def test_shards_that_do_not_fit(file, text, message, tmp_path):
+    path = in_shards(write_llama(tmp_path)) / file
+    path.unlink() if text is None else path.write_text(text)
+    assert message in complaint(llama, tmp_path)
 
 
 def test_a_checkpoint_that_is_not_there(tmp_path, monkeypatch):
