@@ -41,17 +41,17 @@ def accesses(coords: Coords, ref: Any, rows: Any, columns: Any) -> Iterator[ptx.
         yield ptx.Access.of(pointer, i * stride, inside)
 
 
-def _map(code: str, layout: Any, value: jax.Array) -> jax.Array:
-    """Runs `code`, which computes `$0` from `$1`, on each float32 element."""
+def _map(code: str, layout: Any, *values: jax.Array) -> jax.Array:
+    """Runs `code`, which computes `$0` from `$1` and on, on each float32 element."""
+    result = plgpu.ShapeDtypeStruct(values[0].shape, values[0].dtype, layout)
 
-    @plgpu.inline_mgpu(
-        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(value.shape, value.dtype, layout)
-    )
-    def apply(_: Any, array: Any) -> Any:
-        registers = [ptx.elementwise(code, register) for register in array.registers.flat]
-        return ptx.from_registers(registers, layout, value.shape)
+    @plgpu.inline_mgpu(arg_types=(layout,) * len(values), return_type=result)
+    def apply(_: Any, *arrays: Any) -> Any:
+        operands = zip(*(array.registers.flat for array in arrays), strict=True)
+        registers = [ptx.elementwise(code, *each) for each in operands]
+        return ptx.from_registers(registers, layout, result.shape)
 
-    return apply(value)
+    return apply(*values)
 
 
 class GpuMemory(Warpgroup):
@@ -158,6 +158,9 @@ class GpuMemory(Warpgroup):
 
     def divide(self, value: jax.Array, divisor: int, layout: Any = PER_THREAD) -> jax.Array:
         return _map(ptx.division(divisor), layout, value)
+
+    def rounded_product(self, tile: Tile, left: jax.Array, right: jax.Array) -> jax.Array:
+        return _map("mul.rn.f32 $0, $1, $2;", tile.layout, left, right)
 
     def sigmoid(self, tile: Tile, value: jax.Array) -> jax.Array:
         return _map(ptx.SIGMOID, tile.layout, value)

@@ -182,12 +182,13 @@ def widen_bfloat16(value: Value) -> Value:
     return vector.bitcast(ir.VectorType.get((len(halves),), ir.F32Type.get()), bits)
 
 
-def elementwise(code: str, value: Value) -> Value:
-    results = [
-        _compat.inline_ptx(code, vector.extract(value, [], [i]), result_types=ir.F32Type.get())
-        for i in range(value.type.shape[0])
-    ]
-    return vector.from_elements(value.type, results)
+def elementwise(code: str, *values: Value) -> Value:
+    def element(i: int) -> Value:
+        operands = (vector.extract(value, [], [i]) for value in values)
+        return _compat.inline_ptx(code, *operands, result_types=ir.F32Type.get())
+
+    vector_type = values[0].type
+    return vector.from_elements(vector_type, [element(i) for i in range(vector_type.shape[0])])
 
 
 def _literal(number: float) -> str:

@@ -224,6 +224,10 @@ class Warpgroup(abc.ABC):
         # XLA would turn a division by a constant into a product with its reciprocal.
         return value / lax.optimization_barrier(jnp.full_like(value, divisor))
 
+    def rounded_product(self, tile: Tile, left: jax.Array, right: jax.Array) -> jax.Array:
+        """A product that the compiler cannot merge with a later addition, and so leave unrounded."""
+        return lax.optimization_barrier(left * right)
+
     def widen(self, tile: Tile, value: jax.Array) -> jax.Array:
         """Casts a tile to float32."""
         return value.astype(jnp.float32)

@@ -176,7 +176,7 @@ def _gradients(options: Options, at: TileIterator, tiles: BackwardInputs[jax.Arr
     h, branch = tiles.h, tiles.x
     gate = None if tiles.gate is None else at.activate(options.gate_activation, tiles.gate)
     if gate is not None and options.h_dtype is None:
-        h, branch = h * gate, h
+        h, branch = at.gated(options, h, gate), h
     normalised = (h if tiles.mean is None else h - tiles.mean) * tiles.rstd
     weight = None if tiles.weight is None else options.with_offset(tiles.weight)
     z = normalised if weight is None else normalised * weight

@@ -76,7 +76,8 @@ def _tile(
     if tiles.branch_weight is not None:
         h *= options.with_offset(tiles.branch_weight)
     if tiles.gate is not None:
-        h *= at.activate(options.gate_activation, tiles.gate)
+        gate = at.activate(options.gate_activation, tiles.gate)
+        h = at.gated(options, h, gate) if tiles.residual is None else h * gate
     if tiles.residual is not None:
         h += tiles.residual
     if options.h_dtype is not None:

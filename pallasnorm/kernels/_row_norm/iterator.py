@@ -16,6 +16,7 @@ from pallasnorm.kernels._common.pipeline import Pipeline
 from pallasnorm.kernels._common.tile import Coords, Index, Tile
 from pallasnorm.kernels._common.warpgroup import Ref, Warpgroup
 from pallasnorm.kernels._row_norm.config import Config
+from pallasnorm.kernels._row_norm.operands import Options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +99,10 @@ class TileIterator:
 
     def activate(self, name: Activation | None, z: jax.Array) -> jax.Array:
         return activations.activate(self.wg, self.tile, name, z)
+
+    def gated(self, options: Options, x: jax.Array, gate: jax.Array) -> jax.Array:
+        """`x * gate` as a norm's input. `x * gate - mean` must be zero on a constant row."""
+        return self.wg.rounded_product(self.tile, x, gate) if options.centred else x * gate
 
     def pull_back(self, name: Activation | None, z: jax.Array, cotangent: jax.Array) -> jax.Array:
         return activations.pull_back(self.wg, self.tile, name, z, cotangent)
