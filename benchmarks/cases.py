@@ -60,6 +60,8 @@ OPS = {
         ["rope", "rope_pairs", "rope_partial", "rope_sbhd", "rope_bhsd", "rope_thd", "rope_decode"],
         Op("", 2, 2, 3),
     ),
+    **dict.fromkeys(["rope_mla", "rope_mla_pairs", "rope_samples", "qkv_rope"], Op("", 2, 2, 3)),
+    "qkv_rms_rope": Op("ww", 2, 2 + 5 / 6, 7),  # The backward pass reads no v.
     "rms_rope": Op("w", 2, 3, 7),
     **dict.fromkeys(["bn_nchw", "bn_nhwc", "bn_relu"], Op("cc", 2, 3, 7)),
     "bn_add_relu": Op("ccx", 3, 4, 9),
@@ -126,14 +128,33 @@ class Case:
     def layout(self) -> str:
         return {"rope_sbhd": "sbhd", "rope_bhsd": "bhsd", "rope_thd": "shd"}.get(self.op, "bshd")
 
+    @property
+    def rotated(self) -> range:
+        """The channels that turn. MLA's are the last third."""
+        size = self.shape[-1]
+        start = 2 * size // 3 if "mla" in self.op else 0
+        return range(start, size // 2 if self.op == "rope_partial" else size)
+
+    @property
+    def interleaved(self) -> bool:
+        return self.op.endswith("pairs")
+
+    @property
+    def heads(self) -> tuple[int, int]:
+        """Those of q, and those of k or of v: a sixth of a packed x."""
+        kv_heads = self.shape[2] // 6
+        return self.shape[2] - 2 * kv_heads, kv_heads
+
     def constants(self) -> dict[str, np.ndarray]:
         """Half-width float32 tables, and what picks their rows."""
         if "rope" not in self.op:
             return {}
         tokens = self.shape[self.layout.index("s")]
-        pairs = self.shape[-1] // (4 if self.op == "rope_partial" else 2)
+        pairs = len(self.rotated) // 2
         rows = 4096 if self.op == "rope_decode" else tokens
         angles = np.outer(np.arange(rows), 1e4 ** (-np.arange(pairs) / pairs)).astype(np.float32)
+        if self.op == "rope_samples":
+            angles = np.stack([np.roll(angles, i, axis=0) for i in range(self.shape[0])])
         if self.op == "rope_thd":
             ends = np.array([0, 0.05, 0.3, 0.35, 0.6, 0.8, 1]) * tokens
             return {"freqs": angles, "cu_seqlens": ends.astype(np.int32)}
@@ -196,7 +217,9 @@ SUITES = {
         rms_rope:4x4096x32x128:bf16 rope_sbhd:4096x4x32x128:bf16 rope_bhsd:4x32x4096x128:bf16
         rope_partial:4x4096x32x128:bf16 rope:4x4096x8x128:bf16 rope_decode:32x1x32x128:bf16
         rope:8x4096x32x32:bf16 rope:4x4096x8x512:bf16 rope_partial:16x2048x20x64:f16
-        rms_rope:2x4096x32x128:f32
+        rms_rope:2x4096x32x128:f32 rope_samples:4x4096x32x128:bf16
+        rope_mla:4x4096x32x192:bf16 rope_mla_pairs:4x4096x32x192:bf16
+        qkv_rope:4x4096x48x128:bf16 qkv_rms_rope:4x4096x48x128:bf16
     """.split(),
     "batch_norm": """
         bn_nchw:512x128x64x64:f16 bn_nchw:64x32x64x64:f32 bn_nchw:512x128x8x8:f16

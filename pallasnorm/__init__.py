@@ -12,7 +12,14 @@ from pallasnorm.ops._channel_norm.api import (
     instance_norm,
 )
 from pallasnorm.ops._implementation import use_implementation
-from pallasnorm.ops._rotary.api import rms_norm_rope, rope, rope_cached, rope_freqs, rope_thd
+from pallasnorm.ops._rotary.api import (
+    qkv_rope,
+    rms_norm_rope,
+    rope,
+    rope_cached,
+    rope_freqs,
+    rope_thd,
+)
 from pallasnorm.ops._rotary.frequencies import rope_inv_freq
 from pallasnorm.ops._rotary.tables import rope_sections, rope_tables
 from pallasnorm.ops._row_norm.api import (
@@ -55,6 +62,7 @@ __all__ = [
     "l2_normalize",
     "layer_norm",
     "layer_norm_add",
+    "qkv_rope",
     "reference",
     "rms_norm",
     "rms_norm_add",

@@ -30,6 +30,7 @@ __all__ = [
     "l2_normalize",
     "layer_norm",
     "layer_norm_add",
+    "qkv_rope",
     "rms_norm",
     "rms_norm_add",
     "rms_norm_rope",
@@ -76,3 +77,4 @@ rope_cached = _on_xla(_rotary.rope_cached)
 rope_freqs = _on_xla(_rotary.rope_freqs)
 rope_thd = _on_xla(_rotary.rope_thd)
 rms_norm_rope = _on_xla(_rotary.rms_norm_rope)
+qkv_rope = _on_xla(_rotary.qkv_rope)

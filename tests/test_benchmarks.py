@@ -47,6 +47,8 @@ def test_the_forward_bytes_are_the_inputs_and_the_results(op):
     case = small(op)
     results = jax.eval_shape(with_pallasnorm.build(case, "xla"), case.constants(), *case.operands)
     arrays = [x for x in jax.tree.leaves((case.operands, results)) if x.shape == case.shape]
+    if op.startswith("qkv"):
+        arrays += results
     if arrays[-1].dtype.itemsize == 1:
         case, arrays = Case(op, case.shape, "bf16"), [arrays[0].update(dtype="bfloat16"), arrays[1]]
     assert case.bytes["forward"] == sum(x.size * x.dtype.itemsize for x in arrays)

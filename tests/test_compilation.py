@@ -51,6 +51,14 @@ def qk_norm(x, weight):
     return pallasnorm.rms_norm_rope(x, weight, table, table)
 
 
+def qkv_norm(qkv, weight):
+    table, weights = (
+        jnp.ones((qkv.shape[1], qkv.shape[3])),
+        {"q_weight": weight, "k_weight": -weight},
+    )
+    return pallasnorm.qkv_rope(qkv, table, table, num_heads=32, num_kv_heads=8, **weights)
+
+
 def packed(x):
     return pallasnorm.rope_thd(x, jnp.array([0, 9]), jnp.ones((9, x.shape[2])), interleaved=True)
 
@@ -151,7 +159,9 @@ COMMON = {
         array(8192),
     ),
     "strided": (channels_first, array(2, 128, 512, 512), *[array(128, dtype=F32)] * 2),
+    "strided and wide": (channels_first, array(8, 1024, 64, 64), *[array(1024, dtype=F32)] * 2),
     "qk norm": (qk_norm, array(4, 4096, 32, 128), array(128)),
+    "qkv": (qkv_norm, array(4, 4096, 48, 128), array(128)),
     "packed": (packed, array(16384, 32, 128)),
     "channels last": (batch_norm, array(256, 56, 56, 256), array(256, dtype=F32)),
     "channels first": (

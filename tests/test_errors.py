@@ -17,12 +17,19 @@ def ones(*shape, dtype=np.float32):
 
 X, HEADS, TABLE, PACKED = ones(2, 2, 8), ones(2, 5, 3, 8), ones(5, 8), ones(8, 3, 8)
 POSITIONS = np.arange(5)
+IN_HALVES, IN_PAIRS = (
+    pallasnorm.rope_tables(POSITIONS, np.linspace(1, 2, 4), interleaved=i) for i in (False, True)
+)
 
 
 def in_groups(package, groups):
     return jax.vmap(
         lambda x: package.batch_norm(x, axis_name="i", axis_index_groups=groups), axis_name="i"
     )(X)
+
+
+def qkv(package, table=TABLE, **options):
+    return package.qkv_rope(HEADS, table, table, **{"num_heads": 1, "num_kv_heads": 1} | options)
 
 
 # The error, the parts of its message, and a call of the package or of its reference.
@@ -106,7 +113,11 @@ BAD_CALLS = [
     (ValueError, "`freqs`|5 positions|has 1", lambda p: p.rope_freqs(HEADS, ones(1, 8))),
     (ValueError, "`freqs`|broadcast|(3, 5, 8)", lambda p: p.rope_freqs(HEADS, ones(3, 5, 8))),
     (ValueError, "`sin`|(5, 8)|(6, 8)", lambda p: p.rope_cached(HEADS, TABLE, ones(6, 8))),
-    (TypeError, "`positions`|integer|float32", lambda p: p.rope(HEADS, ones(5), ones(4))),
+    (
+        TypeError,
+        "`positions`|integer|float32",
+        lambda p: p.rope_freqs(HEADS, TABLE, positions=ones(5)),
+    ),
     (ValueError, "`positions`|(2, 5)|(4,)", lambda p: p.rope(HEADS, np.arange(4), ones(4))),
     (
         ValueError,
@@ -139,8 +150,26 @@ BAD_CALLS = [
     (ValueError, "`freqs`|longest|6|has 5", lambda p: p.rope_thd(PACKED, np.array([0, 6]), TABLE)),
     (
         ValueError,
-        "rope_type|'yarn'|'dynamic'",
-        lambda p: p.rope_inv_freq(8, scaling={"type": "dynamic"}),
+        "rope_type|'yarn'|'spiral'",
+        lambda p: p.rope_inv_freq(8, scaling={"type": "spiral"}),
+    ),
+    (ValueError, "`qkv`|2 + 2 * 1 = 4|has 3", lambda p: qkv(p, num_heads=2)),
+    (ValueError, "`num_kv_heads`|at least 1|0", lambda p: qkv(p, num_heads=3, num_kv_heads=0)),
+    (TypeError, "`num_heads`|an int|1.0", lambda p: qkv(p, num_heads=1.0)),
+    (ValueError, "`k_weight`|(8,)|(1, 1, 3, 8)", lambda p: qkv(p, k_weight=ones(1, 1, 3, 8))),
+    (ValueError, "`cos`|same for all heads|(1, 5, 3, 8)", lambda p: qkv(p, table=HEADS[:1])),
+    (ValueError, "`rotary_start`|0 to 6|got 8", lambda p: qkv(p, rotary_start=8)),
+    (ValueError, "`rotary_start`|0 to 6|got -4", lambda p: qkv(p, rotary_start=-4)),
+    (ValueError, "`cos`|the 4 channels|`rotary_start=4`|got 8", lambda p: qkv(p, rotary_start=4)),
+    (
+        ValueError,
+        "`inv_freq`|the 2 channels|`rotary_start=6`|got 2",
+        lambda p: p.rope(HEADS, POSITIONS, ones(2), rotary_start=6),
+    ),
+    (
+        TypeError,
+        "`freqs`|complex64|rope_cached(x, f.real, f.imag, interleaved=True)|rotary_dim=8",
+        lambda p: p.rope_freqs(HEADS, ones(5, 4, dtype=np.complex64)),
     ),
     (ValueError, "`base`|100|10", lambda p: p.rope_inv_freq(8, 10, {"rope_theta": 100})),
     (
@@ -181,6 +210,16 @@ DOUBTFUL_CALLS = {
         HEADS, TABLE, interleaved="false"
     ),
     "`interleaved`|'no'": lambda: pallasnorm.rope_tables(POSITIONS, ones(4), interleaved="no"),
+    "`cos` has 5 rows|heads|3 positions|`layout`": lambda: pallasnorm.rope_cached(
+        ones(2, 3, 5, 8), TABLE, TABLE
+    ),
+    "`freqs` has 5 rows|samples|`layout`": lambda: pallasnorm.rope_freqs(
+        ones(5, 2, 3, 8), ones(1, 5, 1, 8)
+    ),
+    "`sin`|two halves|`interleaved=True`": lambda: pallasnorm.rope_cached(
+        HEADS, *IN_HALVES, interleaved=True
+    ),
+    "`freqs`|neighbouring|`interleaved=False`": lambda: pallasnorm.rope_freqs(HEADS, IN_PAIRS[0]),
     "`return_stats`|'false'": lambda: pallasnorm.rms_norm(X, return_stats="false"),
     "`axis_index_groups=[[0]]`|`axis_name`": lambda: pallasnorm.batch_norm(
         X, axis_index_groups=[[0]]
@@ -201,3 +240,18 @@ def test_doubtful_input(parts):
 @pytest.mark.parametrize("flag", [1, np.True_, np.array(True)])
 def test_other_spellings_of_true_are_quiet(flag):
     assert len(jax.eval_shape(lambda: pallasnorm.rms_norm(X, return_stats=flag))) == 2
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.usefixtures("fresh_warnings")
+def test_tables_that_fit_their_call_are_quiet():
+    def calls():
+        return [
+            pallasnorm.rope_cached(HEADS, *IN_HALVES),
+            pallasnorm.rope_cached(HEADS[:, :2], *(t[:4] for t in IN_HALVES)),
+            pallasnorm.rope_cached(HEADS, *IN_PAIRS, interleaved=True),
+            pallasnorm.rope_cached(ones(2, 3, 5, 8), *IN_HALVES, layout="bhsd"),
+            pallasnorm.rope_cached(ones(2, 3, 5, 8), *IN_HALVES, positions=np.arange(3)),
+        ]
+
+    assert len(jax.eval_shape(calls)) == 5

@@ -71,6 +71,11 @@ def apply(lib: Library, case: Case, constants: dict[str, Any], x: Any, *operands
             return (1 + scale) * lib.layer_norm(h) + shift, h
         case "rms_rope", weight:
             return _rotate(lib, case, constants, lib.rms_norm(x, weight))
+        case "qkv_rope" | "qkv_rms_rope", *weights:
+            *qk, v = lib.split(x, [case.heads[0], sum(case.heads)], 2)
+            qk = list(map(lib.rms_norm, qk, weights)) or qk
+            # PyTorch's v would be a view. The product makes it move the bytes that JAX must.
+            return *(_rotate(lib, case, constants, part) for part in qk), v * 1
         case "gn_silu" | "gn_silu_nchw", weight, bias:
             return lib.silu(lib.group_norm(x, weight, bias, case.channel_axis, GROUPS))
         case "gn_film_silu", weight, bias, scale, shift:
@@ -105,18 +110,23 @@ def _rotate(lib: Library, case: Case, constants: dict[str, Any], x: Any) -> Any:
         cos, sin = xp.cos(angles), xp.sin(angles)
     elif case.op == "rope_decode":
         cos, sin = (constants[name][constants["positions"]][:, :, None] for name in ("cos", "sin"))
+    elif case.op == "rope_samples":
+        cos, sin = (constants[name][:, :, None] for name in ("cos", "sin"))
     else:
         shape = [-1 if axis == "s" else 1 for axis in case.layout[:-1]]
         cos, sin = (constants[n].reshape(*shape, constants[n].shape[-1]) for n in ("cos", "sin"))
 
-    m = cos.shape[-1]
-    if case.op == "rope_pairs":
+    m, start = cos.shape[-1], case.rotated.start
+    *before, x = lib.split(x, [start], -1) if start else [x]
+    rest = []
+    if case.interleaved:
         pairs = x.reshape(*x.shape[:-1], m, 2)
         a, b = pairs[..., 0], pairs[..., 1]
     else:
         # The gradient of a split is one concatenation. That of slices is slower: pads and a sum.
         a, b, *rest = lib.split(x, [m, 2 * m] if 2 * m < x.shape[-1] else [m], -1)
     turned = [lib.cast(a * cos - b * sin, x.dtype), lib.cast(b * cos + a * sin, x.dtype)]
-    if case.op == "rope_pairs":
-        return xp.stack(turned, -1).reshape(x.shape)
-    return xp.concat([*turned, *rest], axis=-1)
+    if case.interleaved:
+        turned = [xp.stack(turned, -1).reshape(x.shape)]
+    parts = [*before, *turned, *rest]
+    return xp.concat(parts, axis=-1) if len(parts) > 1 else parts[0]

@@ -20,7 +20,8 @@ def build(case: Case, implementation: Any = "pallas") -> Callable[..., Any]:
 def _apply(case: Case, constants: dict[str, Any], x: Any, *operands: Any) -> Any:
     eps: dict[str, Any] = {"epsilon": EPSILON}
     rotary: dict[str, Any] = {
-        "rotary_dim": x.shape[-1] // (2 if case.op == "rope_partial" else 1),
+        "rotary_dim": len(case.rotated),
+        "rotary_start": case.rotated.start,
         **constants,
     }
     match case.op:
@@ -69,9 +70,13 @@ def _apply(case: Case, constants: dict[str, Any], x: Any, *operands: Any) -> Any
             return pn.rope_thd(x, **rotary)
         case "rms_rope":
             return pn.rms_norm_rope(x, operands[0], **rotary, **eps)
+        case "qkv_rope" | "qkv_rms_rope":
+            q_heads, kv_heads = case.heads
+            rotary |= dict(zip(("q_weight", "k_weight"), operands, strict=False))
+            return pn.qkv_rope(x, num_heads=q_heads, num_kv_heads=kv_heads, **rotary, **eps)
         case _ if case.op.startswith("rope"):
             layout: Any = case.layout
-            return pn.rope_cached(x, **rotary, layout=layout, interleaved=case.op == "rope_pairs")
+            return pn.rope_cached(x, **rotary, layout=layout, interleaved=case.interleaved)
     residual = operands[2] if case.op == "bn_add_relu" else None
     activation: Any = "relu" if case.op.endswith("relu") else None
     return pn.batch_norm(

@@ -9,14 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from pallasnorm.flax_layers._conventions import along, axes, floating, full_mask, result_dtype
 from pallasnorm.ops import _checks as checks
-from pallasnorm.ops._rotary import spec as rotary_specs
-from pallasnorm.ops._rotary.api import rope
-from pallasnorm.ops._rotary.frequencies import checked_scaling, rope_inv_freq
 from pallasnorm.ops._row_norm import op as row_norm_op
 from pallasnorm.ops._row_norm import spec as row_norm_specs
 from pallasnorm.ops._row_norm.api import (
@@ -146,28 +142,3 @@ def ada_layer_norm_layer(
         y, h = add_layer_norm(x, stream, scale, shift, gate=gate, weight_offset=1, **options)
         outputs = (y, h, *others)
     return outputs if len(outputs) > 1 else outputs[0]
-
-
-def rotary(layer: Any, x: ArrayLike, positions: ArrayLike | None) -> jax.Array:
-    heads = rotary_specs.heads(x, layer.layout, None, layer.interleaved)
-    head_size, scaling = heads.inputs.x.shape[-1], checked_scaling(layer.scaling)
-    dim, share = head_size, scaling.get("partial_rotary_factor")
-    if layer.rotary_dim is None and share is None and head_size % 2:
-        raise ValueError(
-            f"`x` must have an even head size unless `rotary_dim` is set, but got {head_size}."
-        )
-    if layer.rotary_dim is not None:
-        dim = rotary_specs.even_size("rotary_dim", layer.rotary_dim, head_size)
-        if share is not None:
-            if int(head_size * share) != dim:
-                raise ValueError(
-                    f"`rotary_dim` must be {int(head_size * share)} or None, as the "
-                    f"`partial_rotary_factor` of `scaling` is {share}, but got {dim}."
-                )
-            dim = head_size
-    inv_freq, scale = rope_inv_freq(dim, layer.base, scaling)
-    if positions is None:
-        positions = np.arange(heads.size("s"), dtype=np.int32)
-    return rope(
-        x, positions, inv_freq, scale=scale, layout=layer.layout, interleaved=layer.interleaved
-    )

@@ -1,6 +1,6 @@
 """The linen layers. The norms inherit their fields, and so their defaults, from Flax's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import flax.linen as nn
@@ -19,6 +19,7 @@ from pallasnorm.flax_layers._apply_group_norm import (
     group_norm,
     instance_axes,
 )
+from pallasnorm.flax_layers._apply_rotary import rotary, scale_names
 from pallasnorm.flax_layers._conventions import axes, needs_flax, uses_running_average
 from pallasnorm.ops._checks import array
 
@@ -247,14 +248,31 @@ class AdaLayerNormZero(AdaLayerNorm):
 
 
 class RotaryEmbedding(nn.Module):
-    """`pallasnorm.rope`, with no variables: `layer(x, positions=None)`. Positions start at 0.
+    """The rotary ops as a layer: `layer(x, positions=None)`. Positions start at 0.
+
+    x has a heads axis. For Flax's own attention, whose `rope=` gets none, use `nnx.RoPE`.
+    A call may pass its own `base`, which may be traced, and `seq_len`, as in `rope_inv_freq`. By
+    default `seq_len` is the largest position plus 1.
 
     Attributes:
       base: As in `rope_inv_freq`.
-      rotary_dim: How many channels are rotated; all by default.
-      scaling: A Hugging Face rope dict, as in `rope_inv_freq`.
+      rotary_dim: How many channels are rotated; all from `rotary_start` on by default.
+      scaling: A Hugging Face rope dict, as in `rope_inv_freq`. Its `mrope_section` applies to
+        positions of shape `(coordinates, b, s)`, or `(coordinates, s)` if x has no b.
       layout: `"bshd"`, `"sbhd"` or `"bhsd"`.
       interleaved: Pairs channel `2i` with `2i + 1`, and not the two halves.
+      rotary_start: The first channel that turns.
+      max_position_embeddings: As in `rope_inv_freq`.
+      position_axes: As in `rope_tables`. Positions then have a leading axis of coordinates.
+      axial_dims: The same for axial RoPE: the channels of each coordinate, as FLUX's
+        `(16, 56, 56)`. Each run has the frequencies of a head of its own size.
+      num_heads: If it is set, x is a packed qkv as in `qkv_rope`, and the layer gives `(q, k, v)`.
+      num_kv_heads: `num_heads` by default.
+      qk_norm: Whether each head gets an RMSNorm first. Its variable is `scale`, or for a packed x
+        `q_scale` and `k_scale`.
+      epsilon: Of that norm.
+      scale_offset: As in `RMSNorm`.
+      param_dtype: Of those variables.
     """
 
     base: float | None = None
@@ -262,6 +280,26 @@ class RotaryEmbedding(nn.Module):
     scaling: Mapping[str, Any] | None = None
     layout: Layout = "bshd"
     interleaved: bool = False
+    rotary_start: int = 0
+    max_position_embeddings: int | None = None
+    position_axes: Sequence[int] | None = None
+    axial_dims: Sequence[int] | None = None
+    num_heads: int | None = None
+    num_kv_heads: int | None = None
+    qk_norm: bool = False
+    epsilon: float = 1e-6
+    scale_offset: float = 0.0
+    param_dtype: DTypeLike = jnp.float32
 
-    def __call__(self, x: ArrayLike, positions: ArrayLike | None = None) -> jax.Array:
-        return _apply.rotary(self, x, positions)
+    @nn.compact
+    def __call__(
+        self,
+        x: ArrayLike,
+        positions: ArrayLike | None = None,
+        *,
+        base: ArrayLike | None = None,
+        seq_len: ArrayLike | None = None,
+    ) -> Any:
+        init, shape = _apply.neutral_scale_init(self.scale_offset), array("x", x).shape[-1:]
+        scales = {n: self.param(n, init, shape, self.param_dtype) for n in scale_names(self)}
+        return rotary(self, x, positions, scales, base=base, seq_len=seq_len)

@@ -1,24 +1,23 @@
 """Flax NNX layers on pallasnorm's ops. They behave as the linen layers of the same names."""
 
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from flax.core import freeze
 from flax.nnx.nn.dtypes import promote_dtype
 from flax.typing import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from pallasnorm._types import Activation, Layout
+from pallasnorm._types import Activation
 from pallasnorm._warnings import warn_once
 from pallasnorm.flax_layers import _apply
 from pallasnorm.flax_layers._apply import ABSENT, Residual
 from pallasnorm.flax_layers._apply_batch_norm import batch_norm, running_average
 from pallasnorm.flax_layers._apply_group_norm import group_axes, group_norm, instance_axes
 from pallasnorm.flax_layers._conventions import needs_flax, uses_running_average
+from pallasnorm.flax_layers._nnx_rotary import RoPE, RotaryEmbedding
 from pallasnorm.ops._checks import array
 
 __all__ = [
@@ -29,6 +28,7 @@ __all__ = [
     "InstanceNorm",
     "LayerNorm",
     "RMSNorm",
+    "RoPE",
     "RotaryEmbedding",
 ]
 
@@ -265,26 +265,3 @@ class AdaLayerNormZero(AdaLayerNorm):
     """`AdaLayerNorm` that also returns the gate of the branch that follows."""
 
     _PARTS = 3
-
-
-class RotaryEmbedding(nnx.Module):
-    """`pallasnorm.rope`, with no state: `layer(x, positions=None)`."""
-
-    def __init__(
-        self,
-        base: float | None = None,
-        rotary_dim: int | None = None,
-        scaling: Mapping[str, Any] | None = None,
-        layout: Layout = "bshd",
-        interleaved: bool = False,
-    ) -> None:
-        self.base = base
-        self.rotary_dim = rotary_dim
-        self.scaling = nnx.static(
-            freeze(dict(scaling)) if isinstance(scaling, Mapping) else scaling
-        )
-        self.layout = layout
-        self.interleaved = interleaved
-
-    def __call__(self, x: ArrayLike, positions: ArrayLike | None = None) -> jax.Array:
-        return _apply.rotary(self, x, positions)

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
+from pallasnorm.ops._checks import known
+
 JAX_FOLDER = f"{Path(jax.__file__).parent}{os.sep}"
 _serials = itertools.count()
 
@@ -32,6 +34,9 @@ _OPENED = {
     *"complex concatenate copy integer_pow jit logistic max min pow psum reduce_sum rev".split(),
     *"round rsqrt select_n slice split square stack tile transpose unstack".split(),
 }
+# What tables of angles are computed by. The parameters of each can be compared with `==`.
+_COMPARED = {*_OPENED, *"cos dot_general dynamic_slice exp gather iota log lt sin".split()}
+_MOST_COMPARED = 200
 
 
 class Value:
@@ -146,6 +151,24 @@ class Graph:
             value.node = new
         self._nodes[new], self.is_changed = None, True
 
+    def are_equal(self, first: Value, second: Value) -> bool:
+        """Whether the same equations compute them from the same arrays."""
+        pairs, seen = [(first, second)], set[tuple[Value, Value]]()
+        for a, b in pairs:
+            if a is b or (a, b) in seen:
+                continue
+            seen.add((a, b))
+            if a.aval != b.aval or len(seen) > _MOST_COMPARED:
+                return False
+            if a in self.known and b in self.known and _is_same(self.known[a], self.known[b]):
+                continue
+            if not (a.node and b.node and _do_the_same(a.node, b.node)):
+                return False
+            if a.node.outputs.index(a) != b.node.outputs.index(b):
+                return False
+            pairs += zip(a.node.inputs, b.node.inputs, strict=True)
+        return True
+
     def _early_readers(self, new: Node, dead: set[Node]) -> set[Node]:
         """What has to wait for the new node but comes before it, as a running average may."""
         readers = [user for value in new.outputs for user in value.users]
@@ -226,6 +249,21 @@ def _fold(name: str, operands: list[Value], dtype: np.dtype) -> Any:
         return None
     with np.errstate(all="ignore"):
         return number.astype(dtype).item()
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """Of two constants of one type. A ref, or a tracer of an outer trace, is only itself."""
+    if first is second or isinstance(first, jax.Ref):
+        return first is second
+    a, b = known(first), known(second)
+    return a is not None and b is not None and np.array_equal(a, b)
+
+
+def _do_the_same(first: Node, second: Node) -> bool:
+    if any(node.call or node.has_effects or node.name not in _COMPARED for node in (first, second)):
+        return False
+    same_arity = len(first.inputs) == len(second.inputs)
+    return first.name == second.name and same_arity and first.params == second.params
 
 
 def _link(node: Node) -> None:

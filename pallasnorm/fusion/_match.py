@@ -20,6 +20,14 @@ type Operand = Value | Polynomial
 """A value as it is, or a polynomial of views in x's frame."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Reshaped:
+    """A value in another shape. Only an x that takes in no more neighbours may be one."""
+
+    value: Value
+    shape: tuple[int, ...]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Match:
     """One call.
@@ -70,7 +78,9 @@ class Match:
     def abstract_spec(self) -> Any:
         """With the shape and the dtype of each input, for a check of the limits."""
 
-        def abstract(operand: Operand) -> jax.ShapeDtypeStruct:
+        def abstract(operand: Operand | Reshaped) -> jax.ShapeDtypeStruct:
+            if isinstance(operand, Reshaped):
+                return _abstract(operand.shape, operand.value.dtype, None)
             if isinstance(operand, Polynomial):
                 return _abstract(operand.shape(len(self.y.shape)), operand.dtype, None)
             return _abstract(operand.shape, operand.dtype, operand.aval.sharding)
@@ -80,9 +90,10 @@ class Match:
     def node(self) -> Node:
         inputs: list[Value] = []
         for operand in self.spec.inputs.values():
-            inputs += (
-                [operand] if isinstance(operand, Value) else [v.value for v in operand.factors()]
-            )
+            if isinstance(operand, Polynomial):
+                inputs += [view.value for view in operand.factors()]
+            else:
+                inputs.append(operand if isinstance(operand, Value) else operand.value)
         outputs, anchor = [self.y, *self.others], self.anchor
         position = max(value.position for value in outputs)
         return Node("call", anchor.equation, anchor.source, inputs, outputs, position, self)
@@ -91,7 +102,9 @@ class Match:
         """The arrays of the node's outputs."""
         rank = len(self.y.shape)
 
-        def compute(operand: Operand, take: Callable[[View], jax.Array]) -> jax.Array:
+        def compute(operand: Operand | Reshaped, take: Callable[[View], jax.Array]) -> jax.Array:
+            if isinstance(operand, Reshaped):
+                return jnp.reshape(read(operand.value), operand.shape)
             return read(operand) if isinstance(operand, Value) else operand.compute(take, rank)
 
         def take(view: View) -> jax.Array:

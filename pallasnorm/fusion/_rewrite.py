@@ -10,7 +10,14 @@ from typing import Any
 import jax
 
 from pallasnorm._types import Implementation
-from pallasnorm.fusion import _channel_norm, _normalisation, _rotary, _row_norm, _row_residuals
+from pallasnorm.fusion import (
+    _channel_norm,
+    _normalisation,
+    _packed_qkv,
+    _rotary,
+    _row_norm,
+    _row_residuals,
+)
 from pallasnorm.fusion._graph import Graph, Node, Value
 from pallasnorm.fusion._match import Match, cuts
 from pallasnorm.fusion._moments import DOUBTS
@@ -39,12 +46,17 @@ _BODIES = {
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """A jaxpr, what has become of it, and the notes on what was left."""
+    """A jaxpr, what has become of it, and the notes on what was left.
+
+    Attributes:
+      rotations: Each one that was found, with the nodes that now compute it as its interior.
+    """
 
     jaxpr: Any
     graph: Graph
     bodies: dict[Node, dict[Any, "Program"]]
     notes: dict[Value, tuple[Note, Node]]
+    rotations: list[Match] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
     def is_changed(self) -> bool:
@@ -98,6 +110,12 @@ class Rewriter:
                 self._replace_norm(program, node, axis_size)
             elif _rotary.is_join(node):
                 self._replace(program, _rotary.find(node))
+        for match in _packed_qkv.find(graph, program.rotations):
+            is_useful = not (self._why_idle(match) or self._why_unsupported(match))
+            if is_useful and graph.fits(node := match.node(), match.interior):
+                graph.replace(node)
+                for value in node.outputs:
+                    program.notes.pop(value, None)
         # An add saves more in the norm that follows it, so the one before it comes second.
         for node in graph.nodes():
             for match in _row_residuals.add_after(node) if node in graph else ():
@@ -138,17 +156,22 @@ class Rewriter:
                 reason = self._why_unsupported(version)
                 if reason and version is not match:
                     continue
-                self.found += 1
-                if match.is_direct or not (reason := reason or self._why_idle(version)):
-                    program.graph.replace(node)
-                elif self.explains:
-                    spec = version.abstract_spec()
-                    note = Note(
-                        spec.name, spec.inputs.x.shape, spec.inputs.x.dtype, reason, is_left=True
-                    )
-                    program.notes[version.y] = note, version.anchor
+                self._settle(program, version, node, reason)
                 return True
         return False
+
+    def _settle(self, program: Program, match: Match, node: Node, reason: str | None) -> None:
+        """Puts a match's node in the graph, unless there is a reason to leave the site."""
+        self.found += 1
+        if match.is_direct or not (reason := reason or self._why_idle(match)):
+            program.graph.replace(node)
+            match = dataclasses.replace(match, interior=frozenset([node]))
+        elif self.explains:
+            spec = match.abstract_spec()
+            note = Note(spec.name, spec.inputs.x.shape, spec.inputs.x.dtype, reason, is_left=True)
+            program.notes[match.y] = note, match.anchor
+        if match.family is _rotary.FAMILY:
+            program.rotations.append(match)
 
     def _why_unsupported(self, match: Match) -> str | None:
         spec, y = match.abstract_spec(), match.y

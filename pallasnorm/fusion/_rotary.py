@@ -1,6 +1,7 @@
 """The rotations' patterns: a rotation in any spelling, and the RMSNorm of each head before it."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 
 from pallasnorm.fusion._algebra import (
@@ -64,34 +65,54 @@ def is_join(node: Node) -> bool:
     """Whether it may be where a rotation puts the two channels of its pairs together."""
     if node.name not in ("concatenate", "stack", "rev") or node.outputs[0].dtype not in FLOATS:
         return False
-    return node.name == "rev" or (
-        len(node.inputs) > 1 and node.inputs[0].shape == node.inputs[1].shape
-    )
+    return bool(_pieces(node))
+
+
+def _pieces(join: Node) -> list[Value]:
+    """Its inputs that may hold one channel of each pair."""
+    if join.name == "rev":
+        return join.inputs
+    return [a for a, b in itertools.pairwise(join.inputs) if a.shape == b.shape]
 
 
 def find(anchor: Node) -> Iterator[Match]:
     """The rotations that the join may be a part of, from the one that takes in the most."""
-    [joined], piece = anchor.outputs, anchor.inputs[0]
-    later = [node.outputs[0] for node in downstream(joined, [*ELEMENTWISE, *SLICES], 10)]
+    [joined], piece = anchor.outputs, _pieces(anchor)[0]
+    nodes = [anchor, *downstream(joined, [*ELEMENTWISE, *SLICES], 10)]
     counts = dict.fromkeys(size for size in piece.shape[:-3:-1] if size > 1 or len(piece.shape) > 1)
-    for y in reversed([joined, *later]):
+    for y in reversed([node.outputs[0] for node in nodes]):
         if len(y.shape) < 2 or y.dtype not in FLOATS or not y.size or y.size < joined.size:
             continue
         if (y.node and is_widening(y.node)) or len(y.shape) > len(_LETTERS) + 2:
             continue
-        for count in counts:
-            for interleaved in (False, True) if 2 * count <= y.shape[-1] else ():
+        for start, count in itertools.product(_starts(nodes, y.shape[-1]), counts):
+            for interleaved in (False, True) if start + 2 * count <= y.shape[-1] else ():
                 try:
-                    yield _rotation(anchor, y, count, interleaved)
+                    yield _rotation(anchor, y, range(start, start + 2 * count), interleaved)
                 except Mismatch:
                     continue
 
 
-def _rotation(anchor: Node, y: Value, count: int, interleaved: bool) -> Match:
+def _starts(nodes: list[Node], head_size: int) -> list[int]:
+    """The channels at which the rotated ones may start: 0, or a seam of a concatenation."""
+    starts = {0}
+    for node in nodes:
+        shape = node.outputs[0].shape
+        if node.name == "concatenate" and shape[node.params["dimension"] :] == (head_size,):
+            starts.update(itertools.accumulate(piece.shape[-1] for piece in node.inputs))
+    return sorted(starts)
+
+
+def _pairs(turned: range, interleaved: bool) -> tuple[range, range]:
+    """The first channel of each pair, and the second."""
+    count = len(turned) // 2
+    return (turned[::2], turned[1::2]) if interleaved else (turned[:count], turned[count:])
+
+
+def _rotation(anchor: Node, y: Value, turned: range, interleaved: bool) -> Match:
     """Tries `y[a] = x[a] * cos - x[b] * sin` and `y[b] = x[b] * cos + x[a] * sin` for pairs."""
     expander, leading, head_size = _Products(), range(len(y.shape) - 1), y.shape[-1]
-    firsts = range(0, 2 * count, 2) if interleaved else range(count)
-    seconds = range(1, 2 * count, 2) if interleaved else range(count, 2 * count)
+    firsts, seconds = _pairs(turned, interleaved)
 
     def channels(positions: range) -> Polynomial:
         return expander.expand(View.at(y, (*leading, tuple(positions))))
@@ -111,7 +132,7 @@ def _rotation(anchor: Node, y: Value, count: int, interleaved: bool) -> Match:
     (cos_a, minus_sin_a), (sin_b, cos_b) = (_coefficients(half, a, b) for half in (first, second))
 
     pieces = [(firsts, a), (seconds, b)]
-    if rest := range(2 * count, head_size):
+    for rest in filter(None, (range(turned.start), range(turned.stop, head_size))):
         pieces.append((rest, channels(rest).view() or a))
     x = _joined(pieces, head_size)
     # The kernel reads x as it lies, and writes y transposed if a transpose lies between.
@@ -125,10 +146,10 @@ def _rotation(anchor: Node, y: Value, count: int, interleaved: bool) -> Match:
         return View(view.value, tuple(index), view.part)
 
     tables = [t.substitute(in_x_frame) for t in (cos_a, cos_b, minus_sin_a * -1.0, sin_b)]
-    if any(table.shape(len(y.shape))[-1] != count for table in tables):
+    if any(table.shape(len(y.shape))[-1] != len(firsts) for table in tables):
         raise Mismatch
     cos, sin = _table(tables, interleaved)
-    spec = _spec(in_x_frame(x), cos, sin, y, order, 2 * count, interleaved)
+    spec = _spec(in_x_frame(x), cos, sin, y, order, turned, interleaved)
     return Match(
         family=FAMILY,
         spec=spec,
@@ -188,8 +209,7 @@ def _full_width(first: Polynomial, second: Polynomial, interleaved: bool) -> Pol
     count = len(a.channels() or ())
     if not first.substitute(lambda _: b).equals(second):
         raise Mismatch
-    pairs = (range(0, 2 * count, 2), range(1, 2 * count, 2))
-    firsts, seconds = pairs if interleaved else (range(count), range(count, 2 * count))
+    firsts, seconds = _pairs(range(2 * count), interleaved)
     whole = _joined([(firsts, a), (seconds, b)], 2 * count)
     return first.substitute(lambda _: whole)
 
@@ -200,7 +220,7 @@ def _spec(
     sin: Polynomial,
     y: Value,
     order: list[int],
-    rotary_dim: int,
+    turned: range,
     interleaved: bool,
 ) -> Spec:
     rank = len(y.shape)
@@ -213,7 +233,8 @@ def _spec(
         x_axes=x_axes,
         y_axes="".join(x_axes[order.index(axis)] for axis in range(rank - 1)),
         table_axes=x_axes,
-        rotary_dim=rotary_dim,
+        rotary_dim=len(turned),
+        rotary_start=turned.start,
         interleaved=interleaved,
         y_dtype=y.dtype,
     )
@@ -227,7 +248,7 @@ def with_norm(match: Match) -> Iterator[Match]:
     """QK-norm: an RMSNorm of each head that the rotation alone reads."""
     spec, x = match.spec, match.spec.inputs.x
     norm = plain_rms_norm(x, match) if isinstance(x, Value) else None
-    if norm is None or spec.options.epsilon is not None:
+    if norm is None or spec.options.epsilon is not None or spec.options.packing:
         return
     options, inputs, last = norm.spec.options, norm.spec.inputs, len(x.shape) - 1
     if norm.spec.axes != (last,) or norm.spec.group_size:

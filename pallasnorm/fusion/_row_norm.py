@@ -22,9 +22,6 @@ from pallasnorm.ops import _checks as checks
 from pallasnorm.ops._row_norm.op import FAMILY
 from pallasnorm.ops._row_norm.spec import Spec
 
-# A block holds whole strided rows. Past this width, too few fit to fill a sector of memory.
-_MOST_STRIDED_WIDTH = 1024
-
 
 def match(norm: Normalisation) -> Match | None:
     x = norm.x
@@ -40,9 +37,6 @@ def match(norm: Normalisation) -> Match | None:
         y_dtype=norm.y.dtype,
     )
     spec = Spec(options, Inputs(x=x), axes, replicas=norm.replicas, splits_rows=True)
-    futile = None
-    if _is_strided(norm) and math.prod(x.shape[axis] for axis in axes) > _MOST_STRIDED_WIDTH:
-        futile = "its axis is long and not the last, so a kernel would use little of what it reads"
     return Match(
         family=FAMILY,
         spec=_with_affine(spec, norm.weight, norm.bias),
@@ -51,7 +45,6 @@ def match(norm: Normalisation) -> Match | None:
         anchor=norm.anchor,
         reduced=axes,
         saved_bytes=2 * x.size * x.dtype.itemsize,  # XLA reads x twice, in each direction.
-        futile=futile,
     )
 
 

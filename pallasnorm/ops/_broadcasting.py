@@ -65,3 +65,19 @@ def on_mesh_of(x: jax.Array, operand: jax.Array) -> jax.Array:
     whole = jax.NamedSharding(mesh, PartitionSpec())
     moved: jax.Array = jax.lax.reshape(operand, operand.shape, out_sharding=whole)
     return moved
+
+
+def devices_along(x: jax.Array, axis: int) -> int:
+    """Into how many parts Explicit mesh axes cut an axis of x."""
+    sharding = jax.typeof(x).sharding
+    return int(
+        math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[axis]))
+    )
+
+
+def gathered(x: jax.Array, axis: int) -> jax.Array:
+    """x, with an axis that no Explicit mesh axis cuts."""
+    sharding = jax.typeof(x).sharding
+    spec = PartitionSpec(*(None if a == axis else cut for a, cut in enumerate(sharding.spec)))
+    whole: jax.Array = jax.reshard(x, sharding.update(spec=spec))
+    return whole

@@ -111,7 +111,7 @@ def known(value: Any) -> np.ndarray | None:
     """An array's values, unless they are traced or lie on another host."""
     if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
         return None
-    return np.asarray(value)
+    return np.asarray(jax.device_get(value))  # A transfer guard allows this explicit copy.
 
 
 def choice[T](name: str, value: T, allowed: tuple[T, ...]) -> T:

@@ -101,7 +101,8 @@ class Call:
 
     def sizes(self, inputs: Sequence[Any]) -> Mapping[Label, int]:
         """The size of each label, where that is not 1."""
-        return {
+        fixed = {label: size for label, size in self.operation.fixed_sizes().items() if size != 1}
+        return fixed | {
             label: size
             for labels, array in zip(self.input_labels(inputs), inputs, strict=True)
             for label, size in zip(labels, array.shape, strict=True)

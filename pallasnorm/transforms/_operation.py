@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 import jax
@@ -63,6 +63,10 @@ class Operation[I: Operands[Any], O: Operands[Any]](abc.ABC):
     @abc.abstractmethod
     def axes(self) -> tuple[I, O]:
         """The `Labels` of the trailing axes of every input, and of every result."""
+
+    def fixed_sizes(self) -> Mapping[Label, int]:
+        """The sizes of labels that the options set, since no input need have them."""
+        return {}
 
     @abc.abstractmethod
     def launch(self, inputs: I, wanted: O, target: Target, config: Any = None) -> O:

@@ -198,8 +198,8 @@ def test_casts_around_a_gate():
     assert not [e for e in equations if (a := e.outvars[0].aval).shape == SHAPE and a.dtype == F32]
 
 
-def test_a_long_axis_that_is_not_the_last_stays_under_none():
-    x = jax.ShapeDtypeStruct((2048, 512), F32)
+def test_too_long_an_axis_that_is_not_the_last_stays():
+    x = jax.ShapeDtypeStruct((8200, 512), F32)
     [site] = pallasnorm.explain(pallasnorm.fuse(lambda x: l2(x, 0)), x).sites
     assert "not the last" in site.reason
 

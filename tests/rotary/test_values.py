@@ -71,7 +71,7 @@ def check_cached(
 ):
     """Random tables, so that their halves differ."""
     b, s, _, d = shape
-    rotary_dim = options.setdefault("rotary_dim", d)
+    rotary_dim = options.setdefault("rotary_dim", d - options.get("rotary_start", 0))
     size = (b if batched else 1, s, 1, rotary_dim // 2 if half else rotary_dim)
     cos, sin = normal("cos", size, table), normal("sin", size, table)
     tables = (
@@ -101,6 +101,13 @@ CASES = {
     "half width pairs": ((1, 5, 3, 96), {"half": True, "interleaved": True, "dtype": BF16}),
     "partial": ((2, 5, 2, 80), {"rotary_dim": 20, "dtype": BF16}),
     "odd head size": ((1, 5, 2, 17), {"rotary_dim": 14}),
+    "MLA": ((2, 5, 3, 192), {"rotary_start": 128, "dtype": BF16}),
+    "MLA in pairs": ((1, 5, 3, 48), {"rotary_start": 32, "interleaved": True, "half": True}),
+    "an odd start": ((1, 5, 2, 17), {"rotary_start": 3}),
+    "norm of a rotation in the middle": (
+        (1, 9, 4, 40),
+        {"weight": (40,), "rotary_start": 8, "rotary_dim": 12, "interleaved": True, "dtype": F16},
+    ),
     "a table for each sample": ((2, 5, 2, 16), {"batched": True, "layout": "sbhd"}),
     "transposed output": ((2, 5, 3, 32), {"layout": "sbhd", "out_layout": "bshd"}),
     "heads first": ((2, 33, 2, 32), {"layout": "bhsd", "out_layout": "sbhd"}),
@@ -223,6 +230,37 @@ def test_long_positions_match_a_complex_product(dtype, implementation):
     angles = positions.astype(F32)[..., None, None] * np.asarray(inv_freq)
     turned = 1.25 * f64(x).view(np.complex128) * np.exp(1j * f64(angles))
     assert_close(y, turned.view(np.float64), float32_error=1e-6)
+
+
+def test_float_positions_and_their_gradient(implementation):
+    arrays = {"x": normal("x", (2, 3, 2, 12)), "positions": 50 * normal("positions", (2, 3))}
+    inv_freq = normal("inv_freq", (4,))
+    function = functools.partial(
+        pallasnorm.rope, inv_freq=inv_freq, rotary_start=2, implementation=implementation
+    )
+    y, d_y, gradients = run_with_gradients(function, arrays, implementation=implementation)
+
+    def rotated(x, positions):
+        angles = f64(positions)[..., None, None] * f64(inv_freq)
+        return oracle.rotate(x, np.cos(angles), np.sin(angles), rotary_dim=8, rotary_start=2)[0]
+
+    assert_close(y, rotated(**arrays))
+    assert_matches_differences(lambda arrays: (rotated(**arrays) * d_y).sum(), arrays, gradients)
+
+
+def test_angles_from_a_later_channel_on_and_a_wider_result(implementation):
+    x, freqs = normal("x", (5, 2, 24), BF16), normal("freqs", (5, 8))
+    options = {"rotary_start": 16, "out_dtype": F32, "implementation": implementation}
+
+    def both(x):
+        packed = pallasnorm.rope_thd(x, [0, 5], freqs, **options)
+        return pallasnorm.rope_freqs(x, freqs, **options), packed
+
+    angles = f64(freqs)[:, None]
+    expected, _ = oracle.rotate(x, np.cos(angles), np.sin(angles), rotary_dim=8, rotary_start=16)
+    for y in run(both, x, implementation=implementation):
+        assert y.dtype == F32
+        assert_close(y, expected)
 
 
 def test_attention_depends_only_on_distance(implementation):

@@ -10,6 +10,7 @@ import pytest
 
 import pallasnorm
 from pallasnorm.kernels._row_norm import config
+from pallasnorm.kernels._row_norm.strided_config import StridedConfig
 from tests.row_norm.common import bits, check, operands
 from tests.support import oracle
 from tests.support.checks import BF16, F16, F32, FLOATS, assert_close, normal, run
@@ -90,6 +91,21 @@ def test_a_block_of_several_warpgroups_has_no_races(interpret_as):
     check("layer_norm", operands(shape, BF16, weight=(250,), bias=(250,)), "interpret", axis=1)
 
 
+@pytest.mark.parametrize(
+    "implementation", ["interpret", pytest.param("pallas", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("op", ["layer_norm", "sandwich_rms_norm"])
+def test_a_cluster_shares_a_wide_strip(op, implementation, interpret_as, monkeypatch):
+    """A gradient with a value for each row takes a round of sums of its own."""
+    clusters, grid = set(), StridedConfig.grid
+    monkeypatch.setattr(StridedConfig, "grid", lambda c, *a: clusters.add(c.cluster) or grid(c, *a))
+    interpret_as(multiprocessors=2)
+    shape = (1, 1000, 32)
+    others = {"bias": (1, 1, 32)} if op == "layer_norm" else {"residual": shape}
+    check(op, operands(shape, BF16, weight=shape[1:2], **others), implementation, axis=1)
+    assert min(clusters) > 1
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("op", "dtype"), [("rms_norm", F32), ("layer_norm", BF16)])
 @pytest.mark.parametrize(
@@ -100,6 +116,7 @@ def test_a_block_of_several_warpgroups_has_no_races(interpret_as):
         (190, 768, 49),
         (61, 384, 196),
         (3, 2000, 1002),
+        (5, 520, 1000),
         (9, 3, 99999),
         (999, 77, 3),
         (1, 8192, 72),

@@ -148,7 +148,7 @@ def group_norm(arrays, *, num_groups=None, axis=-1, epsilon=1e-6, activation=Non
     return y, pull
 
 
-def rotate(x, cos, sin, *, rotary_dim, interleaved=False):
+def rotate(x, cos, sin, *, rotary_dim, interleaved=False, rotary_start=0):
     """`cos` and `sin` broadcast against x, and have full or half width."""
     x, m = f64(x), rotary_dim // 2
     first = 2 * np.arange(m) if interleaved else np.arange(m)
@@ -159,7 +159,7 @@ def rotate(x, cos, sin, *, rotary_dim, interleaved=False):
         return (table, table) if table.shape[-1] == m else (table[..., first], table[..., second])
 
     (c1, c2), (s1, s2) = halves(cos), halves(sin)
-    y = x.copy()
+    y, first, second = x.copy(), first + rotary_start, second + rotary_start
     y[..., first] = x[..., first] * c1 - x[..., second] * s1
     y[..., second] = x[..., second] * c2 + x[..., first] * s2
 

@@ -43,6 +43,14 @@ def _packed(x, w):
     )
 
 
+def _qkv(x, w):
+    """q is x, and k and v each have half as many heads."""
+    qkv, count = jnp.concatenate([x, x * x], axis=2), x.shape[2]
+    heads = {"num_heads": count, "num_kv_heads": count // 2}
+    q, k, v = pallasnorm.qkv_rope(qkv, _TABLE, -_TABLE, q_weight=w, k_weight=W, **heads)
+    return q * jnp.concatenate([k, v], axis=2)
+
+
 def _strided_and_gated(x, w):
     """The heads are the inner axis."""
     x = x.swapaxes(2, 3)
@@ -70,6 +78,7 @@ OPS = {
     ),
     "rope_thd": Op(_packed, fused=False),
     "rms_norm_rope": Op(lambda x, w: pallasnorm.rms_norm_rope(x, w, _TABLE, -_TABLE)),
+    "qkv_rope": Op(_qkv),
     "batch_norm": Op(lambda x, w: pallasnorm.batch_norm(x, w, w, activation="silu")[0]),
     "batch_norm_inference": Op(lambda x, w: pallasnorm.batch_norm_inference(x, W, W * W + 1, w)),
     "group_norm": Op(lambda x, w: pallasnorm.group_norm(x, w, num_groups=2, pre_bias=w)),

@@ -49,6 +49,7 @@ def collectives(compiled):
 def case(op):
     """Reshapes and slices of sharded axes around some ops are not what is tested."""
     spec = {"rope_thd": P("batch", None, "heads"), "ada_layer_norm": P("batch", None, "heads")}
+    spec["qkv_rope"] = P("batch", "sequence")
     return spec.get(op, ACTIVATIONS), FSDP if OPS[op].fused else P()
 
 

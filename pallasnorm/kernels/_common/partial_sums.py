@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallasnorm._operands import Operands, Shape, broadcast_shape
+from pallasnorm._operands import Operands, Shape
 from pallasnorm.kernels._common import axes
 from pallasnorm.kernels._common.launch import launch
 from pallasnorm.kernels._common.tile import WARPGROUP, Coords, Index, Tile
@@ -59,8 +59,8 @@ def finish[R: Operands[Any]](partials: R, wanted: Operands[Shape], target: Targe
     partials = partials.only(wanted)
     stacks = partials.map(lambda partial, result: _as_stacks(partial, result.shape), wanted)
     totals = type(partials)()
-    for shape in dict.fromkeys(stack.shape for stack in stacks.values()):
-        alike = stacks.where(lambda stack: stack.shape == shape)  # noqa: B023
+    for shape in dict.fromkeys(stack.shape[::2] for stack in stacks.values()):
+        alike = stacks.where(lambda stack: stack.shape[::2] == shape)  # noqa: B023
         totals |= _launch(alike, wanted, target)
 
     def finished(partial: jax.Array, result: Shape, total: jax.Array | None) -> jax.Array:
@@ -84,7 +84,8 @@ def _as_stacks(partial: jax.Array, shape: tuple[int, ...]) -> jax.Array | None:
 
 
 def _launch[R: Operands[Any]](stacks: R, wanted: Operands[Shape], target: Target) -> R:
-    count, rows, width = broadcast_shape(stacks)
+    """The stacks may differ in their rows alone."""
+    count, rows, width = max(stack.shape for stack in stacks.values())
     # Few threads along a row, so that even a narrow sum has many blocks.
     threads = math.gcd(width, max(WARPGROUP // pl.next_power_of_2(rows), _MIN_THREADS))
     tile = Tile(threads, 1, math.gcd(width // threads, 4 if count * width >= 4096 else 1))
@@ -95,7 +96,8 @@ def _launch[R: Operands[Any]](stacks: R, wanted: Operands[Shape], target: Target
         columns = piece * tile.columns + tile.thread_columns()
 
         def thread_sums(ref: Ref) -> jax.Array:
-            tiles = [Coords(tile, tile.thread_rows(r), columns) for r in range(0, rows, tile.rows)]
+            starts = range(0, ref.shape[1], tile.rows)
+            tiles = [Coords(tile, tile.thread_rows(start), columns) for start in starts]
             first, *rest = (wg.load(ref.at[stack], coords) for coords in tiles)
             return sum(rest, first)
 

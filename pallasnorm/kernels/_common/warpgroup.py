@@ -225,7 +225,7 @@ class Warpgroup(abc.ABC):
         return value / lax.optimization_barrier(jnp.full_like(value, divisor))
 
     def rounded_product(self, tile: Tile, left: jax.Array, right: jax.Array) -> jax.Array:
-        """A product that the compiler cannot merge with a later addition, and so leave unrounded."""
+        """A product that the compiler cannot merge with a later add, which would not round it."""
         return lax.optimization_barrier(left * right)
 
     def widen(self, tile: Tile, value: jax.Array) -> jax.Array:

@@ -8,6 +8,8 @@ for each tile of heads:
                    store d_x = rstd * (g - x̂ * head mean(g * x̂))
                    add d_normed * x̂ to the weight's float32 sum
 store the block's sum as one partial row, which a second, small launch adds up
+
+The blocks of q, k and v each write their own heads of one packed d_x.
 """
 
 import dataclasses
@@ -26,12 +28,13 @@ from pallasnorm.kernels._rotary.iterator import (
     Parts,
     Rotation,
     TileIterator,
-    launch,
     loop,
     plus,
     times,
 )
+from pallasnorm.kernels._rotary.launcher import launch
 from pallasnorm.kernels._rotary.operands import BackwardInputs, Gradients, Options
+from pallasnorm.kernels._rotary.sections import sections
 from pallasnorm.kernels._target import Target
 
 
@@ -45,20 +48,18 @@ def backward(
     if any(x is not None and 0 in x.shape[:-1] for x in (inputs.d_y, inputs.positions)):
         return zeros(wanted)
     inputs, final = _merged(options, inputs, wanted)
-    problem = _problem(options, inputs, final)
-    # Under `vmap` over the tables or the weight, one x serves many results. Its gradient is then
-    # written for each of them, and summed afterwards.
-    full = jax.ShapeDtypeStruct((*problem.sizes.values(), problem.head_size), jnp.float32)
-    partials = Gradients(x=None if final.x is None or final.x.shape == full.shape else full)
-    config = config or rules.choose(_problem(options, inputs, final | partials), target)
-    buffers = None
-    if final.weight is not None:
-        rows = jax.ShapeDtypeStruct((*config.blocks.values(), problem.head_size), jnp.float32)
-        partials = dataclasses.replace(partials, weight=rows)
-        buffers = [partial_sums.buffer(span.tile, 1) for span in config.spans]
+    partials = Gradients(x=None if final.x is None else _unsummed(options, inputs, final.x))
+    chosen, buffers = {}, {}
+    for problem in _problems(options, inputs, final | partials):
+        section = problem.section
+        own = chosen[section] = rules.choose(problem, target, config)
+        if problem.d_weight is not None:
+            rows = jax.ShapeDtypeStruct((*own.blocks.values(), problem.head_size), jnp.float32)
+            partials |= section.as_packed(Gradients(weight=rows))
+            buffers[section.name] = [partial_sums.buffer(span.tile, 1) for span in own.spans]
 
     outputs, name = final | partials, "rotary_backward"
-    computed = launch(_kernel, options, inputs, outputs, config, target, name=name, scratch=buffers)
+    computed = launch(_kernel, inputs, outputs, chosen, target, name=name, scratch=buffers)
     computed |= partial_sums.finish(computed, final.only(partials), target)
     return reshape_like(wanted, computed)
 
@@ -66,22 +67,39 @@ def backward(
 def configs(
     options: Options, inputs: BackwardInputs[jax.Array], wanted: Gradients[Shape], target: Target
 ) -> Iterator[Config]:
-    return rules.candidates(_problem(options, *_merged(options, inputs, wanted)), target)
+    return rules.candidates(_problems(options, *_merged(options, inputs, wanted)), target)
 
 
-def _problem(
+def _problems(
     options: Options, inputs: BackwardInputs[jax.Array], wanted: Gradients[Shape]
-) -> Problem:
-    reads = [inputs.d_y] if inputs.x is None else [inputs.d_y, inputs.x]
-    return Problem(options, inputs, reads, wanted.x, is_forward=False, d_weight=wanted.weight)
+) -> list[Problem]:
+    """Of each section that has a part in a wanted gradient."""
+    problems = []
+    for section in sections(options):
+        own, gradients = section.of(inputs), section.of(wanted)
+        reads = [own.d_y] if own.x is None or section.options.epsilon is None else [own.d_y, own.x]
+        if gradients.values():
+            problems.append(Problem(section, own, reads, gradients.x, False, gradients.weight))
+    return problems
 
 
 def _merged(
     options: Options, inputs: BackwardInputs[jax.Array], wanted: Gradients[Shape]
 ) -> tuple[BackwardInputs[jax.Array], Gradients[Shape]]:
-    problem = _problem(options, inputs, wanted)
+    problem = _problems(options, inputs, wanted)[0]
     d_y, x, d_x = (rules.merge_heads(problem, heads) for heads in (inputs.d_y, inputs.x, wanted.x))
     return dataclasses.replace(inputs, d_y=d_y, x=x), dataclasses.replace(wanted, x=d_x)
+
+
+def _unsummed(options: Options, inputs: BackwardInputs[jax.Array], d_x: Shape) -> Shape | None:
+    """What the kernel writes in the place of `d_x`, if that is a sum.
+
+    Under `vmap` over the tables or a weight, one x serves many results. Its gradient is then
+    written for each of them, and summed afterwards.
+    """
+    batch = d_x.ndim - 1 - len(options.x_axes)
+    shape = (*inputs.d_y.shape[:batch], *d_x.shape[batch:])
+    return None if shape == d_x.shape else jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def _kernel(

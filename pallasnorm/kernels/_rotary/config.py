@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +17,7 @@ from pallasnorm._operands import Shape
 from pallasnorm.kernels._common.axes import cdiv, reshape
 from pallasnorm.kernels._common.tile import ACCESS_BYTES, LINE_BYTES, WARP, Tile
 from pallasnorm.kernels._rotary.operands import Axis, Options, Shared, axes_of, letters, varying
+from pallasnorm.kernels._rotary.sections import Section
 from pallasnorm.kernels._target import Target
 
 _HARMLESS_PADDING = 1.15
@@ -40,9 +41,10 @@ class Config:
     """A block holds a tile of heads along one axis, and reuses their angles for further tiles.
 
     Attributes:
+      section: The name of the section that it is for.
       sizes: The size of each axis of x but the last, in x's order.
       pairs: Holds the first channel of each pair. A second such tile holds the second channel.
-      spans: The two halves, or all the interleaved pairs; then any channels that are not rotated.
+      spans: The two halves, or all the interleaved pairs; then each run that is not rotated.
       row_axis: The axis along which a tile's rows run.
       reuse_axis: An axis along which the angles stay the same, if there is one.
       unroll: Tiles along `reuse_axis` that a block loads at once.
@@ -51,6 +53,7 @@ class Config:
       fastest: The axes along which neighbouring blocks lie. Otherwise the grid follows memory.
     """
 
+    section: str
     sizes: dict[Axis, int] = dataclasses.field(repr=False)
     pairs: Tile
     spans: list[Span] = dataclasses.field(repr=False)
@@ -80,7 +83,7 @@ class Config:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """What the rule looks at, in either direction.
+    """What the rule looks at in one section, in either direction.
 
     Attributes:
       reads: The inputs of x's size: x, or `d_y` and perhaps x.
@@ -88,12 +91,16 @@ class Problem:
       d_weight: The weight's gradient, if it is wanted.
     """
 
-    options: Options
+    section: Section
     inputs: Shared[jax.Array]
     reads: list[jax.Array]
     writes: Shape | None
     is_forward: bool
     d_weight: Shape | None = None
+
+    @property
+    def options(self) -> Options:
+        return self.section.options
 
     @property
     def head_size(self) -> int:
@@ -106,7 +113,9 @@ class Problem:
     @functools.cached_property
     def sizes(self) -> dict[Axis, int]:
         """Of each axis of x but the last."""
-        known = varying(*self.inputs.zip(letters(self.options)))
+        # Under `vmap` over another section's operand, only the result has that axis.
+        y = self.writes if self.is_forward else None
+        known = varying(*self.inputs.zip(letters(self.options)), (y, self.options.y_axes))
         return {axis: known.get(axis, 1) for axis in axes_of(self.reads[0], self.options.x_axes)}
 
     @property
@@ -147,7 +156,7 @@ def merge_heads(problem: Problem, x: Any) -> Any:
     run = axes[max((i for i, a in enumerate(axes) if a in problem.angle_sizes), default=0) :]
     # A block has one weight, and sums its gradient along an axis that the angles ignore.
     keeps_apart = problem.d_weight is not None or problem.weight_sizes.keys() & set(run)
-    if x is None or len(run) < 2 or keeps_apart or axes != options.y_axes:
+    if x is None or len(run) < 2 or keeps_apart or axes != options.y_axes or problem.section.heads:
         return x
     pairs, _ = _head_tiles(options, problem.head_size, ACCESS_BYTES // problem.itemsize)
     is_short = options.rotary_dim * problem.itemsize < LINE_BYTES
@@ -160,7 +169,10 @@ def merge_heads(problem: Problem, x: Any) -> Any:
     return reshape(x, (*x.shape[: -1 - len(run)], rows, *(1,) * (len(run) - 1), x.shape[-1]))
 
 
-def choose(problem: Problem, target: Target) -> Config:
+def choose(problem: Problem, target: Target, given: Config | None = None) -> Config:
+    """A `given` config stands in for the rule on its own section."""
+    if given and given.section == problem.section.name:
+        return given
     reuse = _reuse(problem)
 
     def cost(config: Config) -> tuple[float, ...]:
@@ -186,7 +198,13 @@ def choose(problem: Problem, target: Target) -> Config:
     )
 
 
-def candidates(problem: Problem, target: Target) -> Iterator[Config]:
+def candidates(problems: Sequence[Problem], target: Target) -> Iterator[Config]:
+    """Those of each section, in turns."""
+    turns = itertools.zip_longest(*(_candidates(problem, target) for problem in problems))
+    return filter(None, itertools.chain.from_iterable(turns))
+
+
+def _candidates(problem: Problem, target: Target) -> Iterator[Config]:
     """Each tile with and without a prefetch, from the reuse that is nearest to the rule's."""
     reuses = sorted((1, 2, 4, 8, 16, 32, 64), key=lambda n: abs(math.log2(n / _reuse(problem))))
     for reuse, (_, tiling) in itertools.product(reuses, _tilings(problem)):
@@ -205,31 +223,35 @@ def _tilings(problem: Problem) -> list[tuple[int, Config]]:
     merged = [axis for axis in problem.sizes if _is_merged(problem, axis)]
     # A block has one weight, and one sum of its gradient.
     free = [axis for axis in reversed(problem.sizes) if axis not in problem.weight_sizes]
-    tilings = []
+    tilings, whole = (
+        [],
+        functools.partial(Config, section=problem.section.name, sizes=problem.sizes),
+    )
     for axis, size in itertools.product(merged or free, (ACCESS_BYTES, ACCESS_BYTES // 2)):
         pairs, spans = _head_tiles(problem.options, problem.head_size, size // problem.itemsize)
-        tilings.append((size, Config(sizes=problem.sizes, pairs=pairs, spans=spans, row_axis=axis)))
+        tilings.append((size, whole(pairs=pairs, spans=spans, row_axis=axis)))
     return tilings
 
 
 def _head_tiles(options: Options, head_size: int, max_vector: int) -> tuple[Tile, list[Span]]:
     """`Config.pairs` and `Config.spans`."""
-    end = options.rotary_dim
-    count, unrotated = end // 2, head_size - end
-    rest_vector = math.gcd(end, head_size, max_vector)
+    start, stop, turned = options.rotary_start, options.rotary_stop, options.rotary_dim
+    count, unrotated = turned // 2, head_size - turned
+    rest_vector = math.gcd(start, stop, head_size, max_vector)
     vector = rest_vector // 2 if options.interleaved else math.gcd(count, rest_vector)
     # A thread holds two vectors of x: one in each half, or two of interleaved pairs. Of a few
     # unrotated channels it holds one: with fewer threads, an access would touch many cache lines.
     rest_vectors = unrotated // rest_vector
-    rest_threads = cdiv(rest_vectors, 2 if rest_vectors > 4 and unrotated > end else 1)
+    rest_threads = cdiv(rest_vectors, 2 if rest_vectors > 4 and unrotated > turned else 1)
     needed = max(cdiv(count, vector * (1 + options.interleaved)), rest_threads)
     threads = min(pl.next_power_of_2(needed), WARP)
     pairs = Tile.covering(count, threads, vector)
-    spans = [Span(0, count, pairs), Span(count, end, pairs)]
+    spans = [Span(start, start + count, pairs), Span(start + count, stop, pairs)]
     if options.interleaved:
-        spans = [Span(0, end, Tile.covering(end, threads, 2 * vector))]
-    if unrotated:
-        spans.append(Span(end, head_size, Tile.covering(unrotated, threads, rest_vector)))
+        spans = [Span(start, stop, Tile.covering(turned, threads, 2 * vector))]
+    for first, last in ((0, start), (stop, head_size)):
+        if first < last:
+            spans.append(Span(first, last, Tile.covering(last - first, threads, rest_vector)))
     return pairs, spans
 
 
@@ -279,11 +301,12 @@ def _reusing(problem: Problem, config: Config, reuse: int) -> Config:
 
 
 def _prefetches(problem: Problem) -> bool:
+    x_bytes = problem.reads[0].nbytes / problem.section.share
     if problem.d_weight is None:
-        return problem.reads[0].nbytes >= _LARGE_BYTES
+        return x_bytes >= _LARGE_BYTES
     # In float32 such a block has enough in flight, and a prefetch would cost it 3 to 7%.
     is_narrow = all(x.dtype.itemsize < 4 for x in problem.reads)
-    return is_narrow and problem.reads[0].nbytes >= _LARGE_BYTES // 4
+    return is_narrow and x_bytes >= _LARGE_BYTES // 4
 
 
 def _blocks_ahead(problem: Problem, config: Config, target: Target) -> int:

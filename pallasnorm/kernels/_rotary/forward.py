@@ -5,9 +5,12 @@ for each tile of heads along an axis that the angles ignore:
     load x as the pairs' first channels a, their second channels b, and the rest
     with a norm:  x *= weight * rsqrt(head mean(x²) + epsilon)
     store a * cos - b * sin,  b * cos + a * sin,  and the rest, in y's layout
+
+A packed x has blocks for each of q, k and v, which run this same loop.
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 import jax
@@ -17,8 +20,10 @@ from pallasnorm._operands import Shape, reshape_like, zeros
 from pallasnorm.kernels._common.warpgroup import Ref
 from pallasnorm.kernels._rotary import config as rules
 from pallasnorm.kernels._rotary.config import Config, Problem
-from pallasnorm.kernels._rotary.iterator import Parts, Rotation, TileIterator, launch, loop, times
+from pallasnorm.kernels._rotary.iterator import Parts, Rotation, TileIterator, loop, times
+from pallasnorm.kernels._rotary.launcher import launch
 from pallasnorm.kernels._rotary.operands import Inputs, Options, Results
+from pallasnorm.kernels._rotary.sections import sections
 from pallasnorm.kernels._target import Target
 
 
@@ -29,30 +34,33 @@ def forward(
     target: Target,
     config: Config | None = None,
 ) -> Results[jax.Array]:
-    if 0 in wanted.y.shape:
+    if 0 in wanted.values()[0].shape:
         return zeros(wanted)
     inputs, outputs = _merged(options, inputs, wanted)
-    config = config or rules.choose(_problem(options, inputs, outputs), target)
-    computed = launch(_kernel, options, inputs, outputs, config, target, name="rotary_forward")
+    chosen = {
+        p.section: rules.choose(p, target, config) for p in _problems(options, inputs, outputs)
+    }
+    computed = launch(_kernel, inputs, outputs, chosen, target, name="rotary_forward")
     return reshape_like(wanted, computed)
 
 
 def configs(
     options: Options, inputs: Inputs[jax.Array], wanted: Results[Shape], target: Target
 ) -> Iterator[Config]:
-    return rules.candidates(_problem(options, *_merged(options, inputs, wanted)), target)
+    return rules.candidates(_problems(options, *_merged(options, inputs, wanted)), target)
 
 
-def _problem(options: Options, inputs: Inputs[jax.Array], wanted: Results[Shape]) -> Problem:
-    return Problem(options, inputs, [inputs.x], wanted.y, is_forward=True)
+def _problems(options: Options, inputs: Inputs[jax.Array], wanted: Results[Shape]) -> list[Problem]:
+    """Of each section whose result is wanted."""
+    cut = ((section, section.of(inputs), section.of(wanted).y) for section in sections(options))
+    return [Problem(s, own, [own.x], y, is_forward=True) for s, own, y in cut if y is not None]
 
 
 def _merged(
     options: Options, inputs: Inputs[jax.Array], wanted: Results[Shape]
 ) -> tuple[Inputs[jax.Array], Results[Shape]]:
-    problem = _problem(options, inputs, wanted)
-    x, y = rules.merge_heads(problem, inputs.x), rules.merge_heads(problem, wanted.y)
-    return dataclasses.replace(inputs, x=x), Results(y=y)
+    merge = functools.partial(rules.merge_heads, _problems(options, inputs, wanted)[0])
+    return dataclasses.replace(inputs, x=merge(inputs.x)), wanted.map(merge)
 
 
 def _kernel(first: TileIterator, gmem: Inputs[Ref], results_gmem: Results[Ref], _: None) -> None:

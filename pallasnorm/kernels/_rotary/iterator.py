@@ -4,21 +4,17 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallasnorm._operands import Operands
 from pallasnorm.kernels._common import axes
-from pallasnorm.kernels._common import launch as common
 from pallasnorm.kernels._common.tile import Coords, Index, Tile
-from pallasnorm.kernels._common.warpgroup import Grid, Ref, Warpgroup
+from pallasnorm.kernels._common.warpgroup import Ref, Warpgroup
 from pallasnorm.kernels._rotary.config import Config
 from pallasnorm.kernels._rotary.operands import PADDING, Axis, Options, Shared, axes_of
-from pallasnorm.kernels._target import Target
 
 type Parts = Sequence[jax.Array]
 """A tile of heads in float32: each pair's first channel, its second, and any unrotated channels."""
@@ -37,19 +33,26 @@ class TileIterator:
     """Points at one tile of heads. Each method that takes a ref takes the letters of its axes too.
 
     Attributes:
+      block: The index of the running block among those of its section.
       index: The position on each axis; on the row axis it counts tiles.
     """
 
     wg: Warpgroup
     options: Options
     config: Config
-    index: Mapping[Axis, Index]
+    block: jax.Array
+    index: Mapping[Axis, Index] = dataclasses.field(default_factory=dict)
 
     def of_block(self, block: jax.Array) -> "TileIterator":
-        """Where a block of the grid starts."""
+        """Where a block of the section starts."""
         blocks, order = self.config.blocks, self.config.order
         coordinates = axes.unravel(block, [blocks[axis] for axis in order])
         return dataclasses.replace(self, index=dict(zip(order, coordinates, strict=True)))
+
+    def of_later_block(self, distance: int) -> "TileIterator":
+        """Where the block that much later starts, or the section's last one."""
+        last = math.prod(self.config.blocks.values()) - 1
+        return self.of_block(lax.min(self.block + distance, last))
 
     def nth(self, n: Index) -> "TileIterator":
         """The block's `n`-th tile."""
@@ -61,7 +64,7 @@ class TileIterator:
     @property
     def tiles(self) -> list[Tile]:
         """The tile of each part."""
-        rest = [span.tile for span in self.config.spans if span.start == self.options.rotary_dim]
+        rest = [span.tile for span in self.config.spans[self._turning_spans :]]
         return [self.config.pairs, self.config.pairs, *rest]
 
     def load_heads(self, ref: Ref, letters: str) -> Parts:
@@ -83,7 +86,9 @@ class TileIterator:
         picked = positions if "r" in self.options.table_axes else None
         if view.shape[1] != self.options.rotary_dim:
             return [self._load(view, self.config.pairs, picked)] * 2
-        return self.unzip([self._load(*span, picked) for span in self.spans(view)])
+        spans, start = self.config.spans[: self._turning_spans], self.options.rotary_start
+        views = [(view.at[:, span.start - start : span.stop - start], span.tile) for span in spans]
+        return self.unzip([self._load(*span, picked) for span in views])
 
     def load_positions(self, ref: Ref) -> jax.Array:
         """Each thread's position."""
@@ -96,7 +101,7 @@ class TileIterator:
         """Gives each thread the mean over its head, for each of `values`."""
         per_thread = [sum(part.sum(axis=1) for part in parts) for parts in values]
         totals = self.wg.row_sums(self.config.pairs, [jnp.asarray(x) for x in per_thread])
-        return [total * (1 / self.config.spans[-1].stop) for total in totals]
+        return [total * (1 / max(span.stop for span in self.config.spans)) for total in totals]
 
     def scale(self, parts: Parts, per_thread: jax.Array) -> Parts:
         return times(parts, [tile.broadcast(per_thread) for tile in self.tiles])
@@ -117,9 +122,8 @@ class TileIterator:
         return ref.at[tuple(index)]
 
     def spans(self, view: Ref) -> list[tuple[Ref, Tile]]:
-        """`view`, cut into the spans that it has. A table lacks the unrotated channels."""
-        spans = [span for span in self.config.spans if span.stop <= view.shape[1]]
-        return [(view.at[:, span.start : span.stop], span.tile) for span in spans]
+        """A view of whole heads, cut into the spans."""
+        return [(view.at[:, span.start : span.stop], span.tile) for span in self.config.spans]
 
     def unzip(self, spans: Sequence[jax.Array]) -> Parts:
         if not self.options.interleaved:
@@ -130,6 +134,10 @@ class TileIterator:
         if not self.options.interleaved:
             return parts
         return [self.wg.zip(self.config.spans[0].tile, parts[0], parts[1]), *parts[2:]]
+
+    @property
+    def _turning_spans(self) -> int:
+        return 1 if self.options.interleaved else 2
 
     @property
     def _rows(self) -> jax.Array:
@@ -155,7 +163,10 @@ class TileIterator:
 
 @dataclasses.dataclass(frozen=True)
 class Rotation:
-    """The cosines, sines and norm weight that all of a block's tiles share, in registers."""
+    """The cosines, sines and norm weight that all of a block's tiles share, in registers.
+
+    With no angles, as for v, it turns nothing.
+    """
 
     cos: Parts
     sin: Parts
@@ -170,6 +181,8 @@ class Rotation:
             cos, sin = at.load_table(gmem.cos, positions), at.load_table(gmem.sin, positions)
         elif gmem.freqs is not None:
             cos, sin = _cos_and_sin(at, at.load_table(gmem.freqs, positions))
+        elif gmem.inv_freq is None:
+            cos = sin = []
         else:
             assert positions is not None
             inv_freq, _ = at.load_table(gmem.inv_freq, None)
@@ -190,6 +203,8 @@ class Rotation:
         return parts if self.weight is None else times(parts, self.weight)
 
     def rotate(self, at: TileIterator, parts: Parts, *, transposed: bool = False) -> Parts:
+        if not self.cos:
+            return parts
         # The halves of a table may differ, so the transpose swaps the sines as well as their sign.
         (a, b, *rest), (cos_a, cos_b), (sin_a, sin_b) = parts, self.cos, self.sin
         if transposed:
@@ -224,14 +239,14 @@ def loop[T](
     carry: T,
 ) -> T:
     """Calls `body` with each of the block's tiles, loaded from each of the refs in `streamed`."""
-    config, wg = first.config, first.wg
+    config = first.config
 
     def prefetch(start: TileIterator, step: Index) -> None:
         for i, (ref, letters) in itertools.product(range(config.unroll), streamed):
             start.nth(step * config.unroll + i).prefetch(ref, letters)
 
     def prefetch_for_later_block() -> None:
-        prefetch(first.of_block(wg.later_block(config.blocks_ahead)), 0)
+        prefetch(first.of_later_block(config.blocks_ahead), 0)
 
     def advance(step: Index, rotation: Rotation | None, carry: T) -> T:
         tiles = [first.nth(step * config.unroll + i) for i in range(config.unroll)]
@@ -251,24 +266,3 @@ def loop[T](
     rotation = Rotation.load(first, gmem)
     result: T = lax.fori_loop(0, config.steps, lambda i, carry: advance(i, rotation, carry), carry)
     return result
-
-
-def launch[I: Operands[Any], O: Operands[Any]](
-    kernel: Callable[[TileIterator, I, O, Any], None],
-    options: Options,
-    inputs: I,
-    wanted: O,
-    config: Config,
-    target: Target,
-    *,
-    name: str,
-    scratch: Any = None,
-) -> Any:
-    """Runs `kernel(first_tile, input_refs, output_refs, scratch_refs)` on each block."""
-
-    def body(wg: Warpgroup, inputs_gmem: I, outputs_gmem: O, scratch_smem: Any) -> None:
-        first = TileIterator(wg, options, config, {}).of_block(wg.block)
-        kernel(first, inputs_gmem, outputs_gmem, scratch_smem)
-
-    grid = Grid(blocks=math.prod(config.blocks.values()))
-    return common.launch(body, inputs, wanted, grid=grid, target=target, name=name, scratch=scratch)

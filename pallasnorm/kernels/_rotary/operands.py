@@ -21,6 +21,23 @@ type Axis = int | str
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Packing:
+    """x holds the heads of q, then of k, then of v, along its axis `h`.
+
+    What a plain call names y, `d_y`, `weight` and `epsilon` is then q's. v is only copied.
+    """
+
+    q_heads: int
+    kv_heads: int
+    k_epsilon: float | None
+    v_dtype: np.dtype
+
+    @property
+    def heads(self) -> int:
+        return self.q_heads + 2 * self.kv_heads
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     """The static part of the computation.
 
@@ -29,6 +46,7 @@ class Options:
       y_axes: The same for y.
       table_axes: The same for the tables and `inv_freq`. With `r`, positions pick their rows.
       position_axes: The same for the positions, whose last axis has size 1.
+      rotary_start: The first of the `rotary_dim` channels that turn. The others are copied.
       epsilon: Set where each head is normalised before it is rotated.
       padded: Whether tokens at position `PADDING` pass through.
     """
@@ -38,22 +56,39 @@ class Options:
     table_axes: str
     position_axes: str = ""
     rotary_dim: int
+    rotary_start: int = 0
     interleaved: bool
     y_dtype: np.dtype
     scale: float = 1.0
     epsilon: float | None = None
     weight_offset: float = 0.0
     padded: bool = False
+    packing: Packing | None = None
+
+    @property
+    def rotary_stop(self) -> int:
+        return self.rotary_start + self.rotary_dim
+
+    @property
+    def normalises(self) -> bool:
+        """Whether any head has a norm."""
+        return self.epsilon is not None or bool(self.packing and self.packing.k_epsilon is not None)
+
+    def head_axis(self, rank: int, letters: str | None = None) -> int:
+        """Where `h` is in an array of that rank, which has x's letters unless others are given."""
+        letters = letters or self.x_axes
+        return rank - 1 - len(letters) + letters.index("h")
 
 
 class Shared[T](Operands[T]):
     """What both directions read: the norm's weight, and one source of angles.
 
-    That is `cos` and `sin`, or `freqs`, or `inv_freq`. `positions` multiply `inv_freq`, or pick the
-    rows of a table.
+    That is `cos` and `sin`, or `freqs`, or `inv_freq`. `positions` pick the rows of a table, or
+    multiply `inv_freq` and may then be floats.
     """
 
     weight: T | None = None
+    k_weight: T | None = None
     cos: T | None = None
     sin: T | None = None
     freqs: T | None = None
@@ -69,7 +104,9 @@ class Inputs[T](Shared[T]):
 
 
 class Results[T](Operands[T]):
-    y: T
+    y: T | None = None
+    k: T | None = None
+    v: T | None = None
 
 
 class Saved[T](Shared[T]):
@@ -80,11 +117,14 @@ class Saved[T](Shared[T]):
 
 class BackwardInputs[T](Saved[T]):
     d_y: T
+    d_k: T | None = None
+    d_v: T | None = None
 
 
 class Gradients[T](Operands[T]):
     x: T | None = None
     weight: T | None = None
+    k_weight: T | None = None
 
 
 def letters(options: Options) -> BackwardInputs[str]:
@@ -93,7 +133,10 @@ def letters(options: Options) -> BackwardInputs[str]:
         BackwardInputs.filled(options.table_axes),
         x=options.x_axes,
         weight=options.x_axes,
+        k_weight=options.x_axes,
         d_y=options.y_axes,
+        d_k=options.y_axes,
+        d_v=options.y_axes,
         positions=options.position_axes,
     )
 
@@ -120,6 +163,8 @@ def why_unsupported(options: Options, inputs: Inputs[jax.Array]) -> str | None:
         return f"they take a head size of up to {MAX_HEAD_SIZE}, but `x` has {head_size}"
     if options.interleaved and head_size % 2:
         return f"they need an even head size for interleaved pairs, but `x` has {head_size}"
-    if "s" in varying((inputs.weight, options.x_axes)):
+    if options.interleaved and options.rotary_start % 2:
+        return f"they need an even `rotary_start` if interleaved, but got {options.rotary_start}"
+    if "s" in varying((inputs.weight, options.x_axes), (inputs.k_weight, options.x_axes)):
         return "they take no `weight` that varies along the sequence"
     return None

@@ -129,14 +129,14 @@ def choose_forward(options: Options, inputs: Inputs[jax.Array], target: Target) 
     # short loop keeps it in registers.
     is_modulated = any(x.shape[axis] == 1 and x.size > width for x in arrays)
     if (
-        is_large(inputs)
+        is_large(inputs.x)
         and is_modulated
         and streamed == 1
         and 1 < tiles < 4 * target.multiprocessors
     ):
         return _forward_loop(base, inputs, target, blocks_an_sm=4, most_steps=4)
     # A block that reads three arrays has enough in flight, and a prefetch would cost it 6%.
-    return block_for_each_tile(base, inputs, target, prefetches=is_large(inputs) and streamed < 3)
+    return block_for_each_tile(base, inputs, target, prefetches=is_large(inputs.x) and streamed < 3)
 
 
 def forward_candidates(
@@ -150,8 +150,8 @@ def forward_candidates(
         yield _forward_loop(base, inputs, target, blocks_an_sm=4, most_steps=8)
 
 
-def is_large(inputs: Inputs[Any]) -> bool:
-    return bool(inputs.x.size * inputs.x.dtype.itemsize > _LARGE_BYTES)
+def is_large(x: jax.Array | Shape) -> bool:
+    return bool(x.size * x.dtype.itemsize > _LARGE_BYTES)
 
 
 def _is_odd(inputs: Inputs[jax.Array]) -> bool:

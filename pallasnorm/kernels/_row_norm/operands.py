@@ -21,6 +21,7 @@ from pallasnorm.kernels._target import Target
 
 MAX_WIDTH = 65536
 MAX_WIDTH_WITHOUT_CLUSTERS = 8192
+_FEWEST_STRIDED_ROWS = 8  # With fewer side by side, a kernel would use little of what it reads.
 MAX_BLOCK = 128
 """A block of values with one scale lies in one warp, which holds this many float32 side by side."""
 
@@ -152,12 +153,12 @@ class Gradients[T](Operands[T]):
 
 
 def why_unsupported(options: Options, width: int, target: Target) -> str | None:
-    if options.inner_rank and width > MAX_WIDTH_WITHOUT_CLUSTERS:
-        return (
-            f"they take a width of up to {MAX_WIDTH_WITHOUT_CLUSTERS} on an `axis` that is not the "
-            f"last, but `x` has {width}"
-        )
     max_width = MAX_WIDTH if target.has_clusters else MAX_WIDTH_WITHOUT_CLUSTERS
+    if options.inner_rank and width > max_width // _FEWEST_STRIDED_ROWS:
+        return (
+            f"they take a width of up to {max_width // _FEWEST_STRIDED_ROWS} on an `axis` that is "
+            f"not the last, but `x` has {width}"
+        )
     if width > max_width:
         return f"they take a width of up to {max_width} on this device, but `x` has {width}"
     if options.is_quantised and options.y_dtype != np.int8 and not target.has_float8:

@@ -59,7 +59,8 @@ class StridedIterator(TileIterator):
     def row_sums(self, values: Sequence[jax.Array], *, round: int) -> list[jax.Array]:
         wg, vector = self.wg, self.tile.one_vector
         batches = itertools.batched((wg.fold(self.tile, x, vector) for x in values), SUMS_AT_ONCE)
-        return [total for batch in batches for total in wg.column_sums(vector, batch, round=0)]
+        slot = round % wg.grid.rounds
+        return [total for batch in batches for total in wg.column_sums(vector, batch, round=slot)]
 
     def empty_sum(self) -> jax.Array:
         return self.tile.per_vector.zeros()
@@ -84,7 +85,7 @@ class StridedIterator(TileIterator):
             tile,
             tile.thread_rows(first_row),
             columns,
-            row_limit=(config.parts - 1) * config.part_width + tile.rows,
+            row_limit=(config.parts * config.cluster - 1) * config.part_width + tile.rows,
             column_limit=axes.cdiv(inner, config.rows) * config.rows,
             stacked=True,
         )

@@ -1,12 +1,13 @@
 """The tiling of strided rows, and the rules that choose it. They see shapes with the width last.
 
-In memory the inner axis is last, so neighbouring threads take neighbouring rows. A block holds a
-strip: some neighbouring rows, whole.
+In memory the inner axis is last, so neighbouring threads take neighbouring rows. A block, or a
+cluster, holds a strip: some neighbouring rows, whole.
 
-These rules come from counts of bytes and registers, and have not been fitted on a card.
+The constants were fitted on an H100. `python -m benchmarks.tune` checks them on a card.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -14,11 +15,10 @@ from typing import Any
 from pallasnorm._operands import Operands, Shape, broadcast_shape
 from pallasnorm.kernels._common.axes import cdiv
 from pallasnorm.kernels._common.stages import Stage
-from pallasnorm.kernels._common.tile import ACCESS_BYTES, LINE_BYTES, WARP, WARPGROUP, Tile
+from pallasnorm.kernels._common.tile import ACCESS_BYTES, WARP, WARPGROUP, Tile
 from pallasnorm.kernels._common.warpgroup import Grid
 from pallasnorm.kernels._row_norm.config import (
     BLOCK_WARPGROUPS,
-    SM_REGISTERS,
     Config,
     block_for_each_tile,
     is_large,
@@ -30,11 +30,13 @@ from pallasnorm.kernels._target import Target
 SUMS_AT_ONCE = 2
 _MOST_ROWS = 128  # A longer strip needs too large a reduction buffer.
 _SECTOR_BYTES = 32
+_FULL_BLOCK = 16384  # The elements of x that an SM holds in the backward pass.
+_CLUSTER_COSTS = {1: 1.0, 2: 1.03, 4: 1.15, 8: 1.35}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StridedConfig(Config):
-    """One launch. A block is one row group, and a tile's rows always run along the inner axis.
+    """One launch. A block or a cluster is one row group, whose rows run along the inner axis.
 
     Attributes:
       tile: What one warpgroup holds. Its threads lie across the strip, and its vectors down it.
@@ -74,21 +76,20 @@ class StridedConfig(Config):
         }
 
     def grid(self, shape: tuple[int, ...], rounds: int) -> Grid:
-        """All reductions take turns in one slot."""
-        grid = super().grid(shape, rounds=1)
+        """A lone block's reductions take turns in one slot."""
+        grid = super().grid(shape, rounds if self.cluster > 1 else 1)
         return dataclasses.replace(grid, summed_columns=SUMS_AT_ONCE * self.rows)
 
 
 def choose_forward(options: Options, inputs: Inputs[Shape], target: Target) -> Config:
-    best = _forward_strips(options, inputs, target)[0]
-    return block_for_each_tile(best, inputs, target, prefetches=is_large(inputs))
+    return _alone(_forward_strips(options, inputs, target)[0], inputs, inputs.x, target)
 
 
 def forward_candidates(options: Options, inputs: Inputs[Shape], target: Target) -> Iterator[Config]:
+    """A loop is 5 to 15% slower here, so there is none."""
     for strip in _forward_strips(options, inputs, target):
         yield block_for_each_tile(strip, inputs, target, prefetches=True)
         yield block_for_each_tile(strip, inputs, target, prefetches=False)
-        yield from _loops(strip, inputs, target, blocks_an_sm=2)[:1]
 
 
 def _forward_strips(options: Options, inputs: Inputs[Shape], target: Target) -> list[StridedConfig]:
@@ -97,12 +98,14 @@ def _forward_strips(options: Options, inputs: Inputs[Shape], target: Target) -> 
     sizes = [
         dtype.itemsize for dtype in (inputs.x.dtype, options.y_dtype, options.h_dtype) if dtype
     ]
+    full_size = sum(x.shape[-2:] == shape[-2:] for x in inputs.values())
 
     def cost(strip: StridedConfig) -> tuple[float, ...]:
-        # Blocks that share an SM hide each other's waits. The registers are ptxas's counts.
-        blocks_an_sm = SM_REGISTERS / strip.parts // (48 + 1.25 * strip.tile.elements)
-        crowding = 1 + 1 / max(blocks_an_sm, 1) ** 2
-        return max(strip.tile.elements - 48, 0), _effort(strip, shape, sizes[0]) * crowding
+        tile = strip.tile
+        most = 64 if full_size == 1 and tile.vector > 1 else 48
+        # Two blocks of up to two warpgroups share an SM, and hide each other's waits.
+        crowding = 1.06 if strip.parts > 2 else 1
+        return max(tile.elements - most, 0), _effort(strip, shape, sizes[0]) * crowding
 
     return sorted(_strips(shape, max(sizes), len(shape) - 2, target), key=cost)
 
@@ -114,36 +117,55 @@ def backward_candidates(
     axis: int,
     target: Target,
 ) -> list[Config]:
-    """Those whose registers fit come first. The rule takes the first."""
+    """Those whose registers fit come first. The rule takes the first.
+
+    A loop is best, but its sums take registers. So a wide row gets a block, or a cluster, for each
+    strip, and not a loop over narrow ones.
+    """
     shape, arrays = broadcast_shape(inputs), [*inputs.values(), *wanted.values()]
     itemsize = max((x.dtype.itemsize for x in arrays if x.shape == shape), default=4)
     sums = sum(x.shape[-2] != shape[-2] for x in wanted.values())
+    # A cluster may use each round of sums once, and these share one.
+    may_cluster = sum(x.shape[-1] != shape[-1] for x in wanted.values()) <= SUMS_AT_ONCE
 
-    def registers(strip: StridedConfig) -> int:
+    def registers(strip: StridedConfig, *, loops: bool) -> int:
+        """From ptxas's counts."""
+        tile = strip.tile
         held = sum(strip.tile_of(x.shape, shape).elements for x in inputs.values())
-        held += 2 * strip.tile.elements * bool(options.gate_activation or options.activation)
-        in_sums = sums * strip.tile.vectors + SUMS_AT_ONCE * strip.tile.vector
-        return 40 + held + strip.tile.elements * 3 // 4 + in_sums
+        held += 2 * tile.elements * bool(options.gate_activation or options.activation)
+        held += 4 * max(tile.vectors - 32, 0)  # A thread with more scalars than this is 15% slower.
+        in_sums = sums * tile.vectors + SUMS_AT_ONCE * tile.vector
+        return held + tile.elements * 3 // 4 + (40 + in_sums if loops else 20)
 
-    def cost(strip: StridedConfig) -> tuple[float, ...]:
-        return max(registers(strip) - strip.register_limit, 0), _effort(strip, shape, itemsize)
+    def choices() -> Iterator[tuple[int, float, Config]]:
+        for strip in _strips(shape, itemsize, axis, target):
+            effort, limit = _effort(strip, shape, itemsize), strip.register_limit
+            if strip.cluster == 1:
+                loop = _loop(strip, inputs, target)
+                yield max(registers(strip, loops=True) - limit, 0), effort, loop
+            if strip.cluster == 1 or may_cluster:
+                # One block fills an SM, so a small one has too little in flight.
+                idle = 1 + _FULL_BLOCK / (8 * WARPGROUP * strip.parts * strip.tile.elements)
+                alone = _alone(strip, inputs, inputs.h, target)
+                yield max(registers(strip, loops=False) - limit, 0), effort * idle, alone
 
-    configs = []
-    for strip in sorted(_strips(shape, itemsize, axis, target), key=cost):
-        # The compiler takes more registers than it needs where it has room.
-        fitting = SM_REGISTERS // (strip.parts * min(2 * registers(strip), strip.register_limit))
-        configs += _loops(strip, inputs, target, min(fitting, 2))
-    return configs
+    return [config for *_, config in sorted(choices(), key=lambda choice: choice[:2])]
 
 
 def _effort(strip: StridedConfig, shape: tuple[int, ...], itemsize: int) -> float:
-    """About the instructions that a row takes, and more where a strip is narrower than a line."""
-    tile, inner = strip.tile, shape[-2]
-    shuffles = 2 * (WARP // tile.threads).bit_length()
-    per_thread = 60 + 12 * tile.elements + 10 * tile.vectors + (4 + 2 * shuffles) * tile.vector
-    instructions = WARPGROUP * strip.parts * per_thread * cdiv(inner, strip.rows) / inner
-    used = min(strip.rows * itemsize, LINE_BYTES) if strip.rows < inner else LINE_BYTES
-    return instructions * (LINE_BYTES / used) ** 0.5 * max(_SECTOR_BYTES / used, 1)
+    """About the time that an element takes, as a multiple of that at the roof."""
+    tile, (*_, inner, width) = strip.tile, shape
+    held = cdiv(inner, strip.rows) * strip.rows * strip.part_width * strip.parts * strip.cluster
+    padding = (held / (inner * width)) ** 0.4
+    reductions = 1 + (3 + tile.vectors / 4) / tile.elements
+    narrowness = 1.0
+    if strip.rows < inner:
+        # A strip that starts within a sector shares it with its neighbour, at each end.
+        lost = 20 if inner * itemsize % _SECTOR_BYTES else 3
+        narrowness += lost / (strip.rows * itemsize) + (14 / (strip.rows * itemsize)) ** 2
+    # Scalar loads are bound by instructions, and cannot hide a cluster's waits.
+    waits = _CLUSTER_COSTS[strip.cluster] * (1.25 if strip.cluster > 1 == tile.vector else 1)
+    return float(padding * reductions * narrowness * waits)
 
 
 def _strips(
@@ -151,30 +173,32 @@ def _strips(
 ) -> Iterator[StridedConfig]:
     *_, inner, width = shape
     widest = math.gcd(inner, ACCESS_BYTES // itemsize)
-    for vector in (widest, widest // 2) if widest * itemsize == ACCESS_BYTES else (widest,):
-        for threads in (1 << bit for bit in range(WARP.bit_length())):
-            for parts in range(1, 1 + (BLOCK_WARPGROUPS if target.large_blocks else 1)):
-                tile = Tile(threads, cdiv(width * threads, WARPGROUP * parts), vector)
-                if tile.stride <= _MOST_ROWS:
-                    yield StridedConfig(tile=tile, parts=parts, axis=axis)
+    vectors = (widest, widest // 2) if widest * itemsize == ACCESS_BYTES else (widest,)
+    across = [1 << bit for bit in range(WARP.bit_length())]
+    counts = range(1, 1 + (BLOCK_WARPGROUPS if target.large_blocks else 1))
+    clusters = target.cluster_sizes(*_CLUSTER_COSTS)
+    for vector, threads, parts, cluster in itertools.product(vectors, across, counts, clusters):
+        tile = Tile(threads, cdiv(width * threads, WARPGROUP * parts * cluster), vector)
+        if tile.stride <= _MOST_ROWS and (cluster == 1 or parts > 1):
+            yield StridedConfig(tile=tile, parts=parts, cluster=cluster, axis=axis)
 
 
-def _loops(
-    strip: StridedConfig, inputs: Operands[Any], target: Target, blocks_an_sm: int
-) -> list[Config]:
-    """`strip` as a loop on grids of a few waves, first the one that ends soonest."""
-    shape, resident = broadcast_shape(inputs), blocks_an_sm * target.multiprocessors
+def _alone(strip: StridedConfig, inputs: Operands[Any], x: Shape, target: Target) -> Config:
+    """A block for each strip. A prefetch takes an instruction a vector, and moves whole lines."""
+    itemsize = x.dtype.itemsize
+    pays = strip.tile.vector * itemsize >= 8 and strip.rows * itemsize >= 2 * _SECTOR_BYTES
+    return block_for_each_tile(strip, inputs, target, prefetches=pays and is_large(x))
+
+
+def _loop(strip: StridedConfig, inputs: Operands[Any], target: Target) -> Config:
+    """Short loops keep neighbouring strips in step, so that L2 joins the lines that they share.
+
+    With few samples, one wave of blocks is 5% faster.
+    """
+    shape, blocks_an_sm = broadcast_shape(inputs), 2 if strip.parts <= 2 else 1
     tiles = strip.tiles(shape)[strip.axis]
     others = math.prod(strip.tiles(shape)) // tiles
-    counts = {min(max(waves * resident // others, 1), tiles) for waves in (1, 2, 4)}
-
-    def steps(splits: int) -> int:
-        """A block's first fetch and its last sums take about two more."""
-        return cdiv(others * splits, resident) * (cdiv(tiles, splits) + 2)
-
+    blocks = target.multiprocessors * (8 if others > 4 else blocks_an_sm)
     buffer_bytes = 4 * math.prod(strip.grid(shape, 1).column_sums_shape)
-    shared = dataclasses.replace(target, shared_bytes=target.shared_bytes // blocks_an_sm)
-    return [
-        pipelined(strip, splits, inputs, shared, blocks_an_sm, buffer_bytes)
-        for splits in sorted(sorted(counts), key=steps)
-    ]
+    splits = min(max(blocks // others, 1), tiles)
+    return pipelined(strip, splits, inputs, target, blocks_an_sm, buffer_bytes)

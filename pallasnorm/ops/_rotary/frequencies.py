@@ -11,10 +11,16 @@ from jax.typing import ArrayLike
 from pallasnorm._warnings import warn_once
 from pallasnorm.ops import _checks as checks
 from pallasnorm.ops._rotary import spec
-from pallasnorm.ops._rotary.rope_dict import Scalar, Scaling, Settings, positive, rope_type, scalar
-from pallasnorm.ops._rotary.rope_dict import checked_scaling as checked_scaling
+from pallasnorm.ops._rotary.rope_dict import (
+    Scalar,
+    Scaling,
+    Settings,
+    checked_scaling,
+    positive,
+    rope_type,
+    scalar,
+)
 from pallasnorm.ops._rotary.rope_types import ROPE_TYPES
-from pallasnorm.ops._rotary.tables import rope_tables as rope_tables
 
 _COMMON_KEYS = {
     "rope_type",

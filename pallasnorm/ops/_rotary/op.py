@@ -1,11 +1,14 @@
 """Runs a rotary op on its reference or on its kernels, which it describes as `Operation`s."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from pallasnorm._operands import Operands, Shape
 from pallasnorm._types import Implementation
@@ -20,6 +23,7 @@ from pallasnorm.kernels._rotary.operands import (
     Saved,
     Shared,
 )
+from pallasnorm.kernels._rotary.sections import sections
 from pallasnorm.kernels._target import Target
 from pallasnorm.ops._family import Family
 from pallasnorm.ops._implementation import importing_kernels, why_not_float64
@@ -32,14 +36,22 @@ with importing_kernels():
 
 
 def run(spec: Spec, implementation: Implementation | None) -> jax.Array:
-    results: Results[jax.Array] = FAMILY.call(spec, implementation)
-    return results.y
+    y: jax.Array = FAMILY.call(spec, implementation).y
+    return y
 
 
 def _compute(spec: Spec, kernels: Run | None) -> Results[Any]:
     if kernels is None:
         return reference.forward(spec.options, spec.inputs)
-    return kernels(_Forward(spec.options), spec.inputs, Results(y=Result(spec.options.y_dtype)))
+
+    def launch(options: Options, inputs: Inputs[Any]) -> Results[Any]:
+        wanted = (s.as_packed(Results(y=Result(s.options.y_dtype))) for s in sections(options))
+        return kernels(_Forward(options), inputs, functools.reduce(operator.or_, wanted))
+
+    # A device would need all the heads of a packed x, and slices move less than that gather.
+    if spec.options.packing and spec.head_devices > 1:
+        return reference.by_section(spec.options, spec.inputs, launch)
+    return launch(spec.options, spec.inputs)
 
 
 def _why_unsupported(spec: Spec, target: Target) -> str | None:
@@ -64,16 +76,26 @@ class _RotaryOperation[I: Shared[Any], O: Operands[Any]](Operation[I, O]):
         return self.counts(inputs)["heads"] * int(head_size)
 
     def needs_whole(self, label: Label) -> bool:
-        return label in ("r", "angles", "channels")
+        return label in ("r", "angles", "channels", *self.fixed_sizes())
+
+    def fixed_sizes(self) -> Mapping[Label, int]:
+        if (packing := self.options.packing) is None:
+            return {}
+        return {"h": packing.heads, "q_heads": packing.q_heads, "kv_heads": packing.kv_heads}
 
     def _sizes(self, inputs: I) -> dict[Axis, int]:
-        return operands.varying(*inputs.zip(operands.letters(self.options)))
+        sizes, packing = (
+            operands.varying(*inputs.zip(operands.letters(self.options))),
+            self.options.packing,
+        )
+        return sizes | {"h": packing.heads} if packing else sizes
 
     def _shared_axes(self) -> Shared[Labels]:
         table = (*self.options.table_axes, "angles")
         positions = (*self.options.position_axes, None)
         return Shared(
-            weight=self._x_axes,
+            weight=self._labels(self.options.x_axes, "q_heads"),
+            k_weight=self._labels(self.options.x_axes, "kv_heads"),
             cos=table,
             sin=table,
             freqs=table,
@@ -81,13 +103,18 @@ class _RotaryOperation[I: Shared[Any], O: Operands[Any]](Operation[I, O]):
             positions=positions,
         )
 
-    @property
-    def _x_axes(self) -> Labels:
-        return (*self.options.x_axes, "channels")
+    def _result_axes(self) -> Results[Labels]:
+        q, kv = (self._labels(self.options.y_axes, heads) for heads in ("q_heads", "kv_heads"))
+        return Results(y=q, k=kv, v=kv)
 
     @property
-    def _y_axes(self) -> Labels:
-        return (*self.options.y_axes, "channels")
+    def _x_axes(self) -> Labels:
+        return self._labels(self.options.x_axes, "h")
+
+    def _labels(self, letters: str, heads: str) -> Labels:
+        """In a packed call, the heads of q and those of k and v have labels of their own."""
+        own = {"h": heads} if self.options.packing else {}
+        return (*(own.get(letter, letter) for letter in letters), "channels")
 
 
 class _Forward(
@@ -97,7 +124,7 @@ class _Forward(
     name = "rotary_forward"
 
     def axes(self) -> tuple[Inputs[Labels], Results[Labels]]:
-        return Inputs(x=self._x_axes, **self._shared_axes().named()), Results(y=self._y_axes)
+        return Inputs(x=self._x_axes, **self._shared_axes().named()), self._result_axes()
 
     def launch(
         self, inputs: Inputs[jax.Array], wanted: Results[Shape], target: Target, config: Any = None
@@ -117,20 +144,30 @@ class _Forward(
         self, inputs: Inputs[jax.Array], results: Results[jax.Array], wanted: Gradients[Result]
     ) -> Saved[jax.Array]:
         saved = Saved(**inputs.named())
-        return dataclasses.replace(saved, x=None) if self.options.epsilon is None else saved
+        return saved if self.options.normalises else dataclasses.replace(saved, x=None)
 
     def backward_inputs(
         self, saved: Saved[jax.Array], cotangents: Results[jax.Array]
     ) -> BackwardInputs[jax.Array]:
-        return BackwardInputs(d_y=cotangents.y, **saved.named())
+        """The kernel writes all of a packed gradient, so it needs zeros for an unused result."""
+        given, options = cotangents.values()[0], self.options
+        filled: Any = cotangents
+        for section in sections(options):
+            if section.heads and section.of(cotangents).y is None:
+                shape = list(given.shape)
+                shape[options.head_axis(given.ndim, options.y_axes)] = len(section.heads)
+                filled |= section.as_packed(Results(y=jnp.zeros(shape, section.options.y_dtype)))
+        return BackwardInputs(d_y=filled.y, d_k=filled.k, d_v=filled.v, **saved.named())
 
 
 class _Backward(_RotaryOperation[BackwardInputs[Any], Gradients[Any]]):
     name = "rotary_backward"
 
     def axes(self) -> tuple[BackwardInputs[Labels], Gradients[Labels]]:
-        inputs = BackwardInputs(d_y=self._y_axes, x=self._x_axes, **self._shared_axes().named())
-        return inputs, Gradients.filled(self._x_axes)
+        x, shared = self._x_axes, self._shared_axes()
+        results: Any = self._result_axes()
+        inputs = BackwardInputs(d_y=results.y, d_k=results.k, d_v=results.v, x=x, **shared.named())
+        return inputs, Gradients(x=x, weight=shared.weight, k_weight=shared.k_weight)
 
     def launch(
         self,

@@ -1,6 +1,8 @@
 """The rotary ops in `jax.numpy`."""
 
 import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,10 +17,35 @@ from pallasnorm.kernels._rotary.operands import (
     Results,
     Shared,
 )
+from pallasnorm.kernels._rotary.sections import sections
 from pallasnorm.ops._arithmetic import rsqrt, widen
 
 
 def forward(options: Options, inputs: Inputs[jax.Array]) -> Results[jax.Array]:
+    return by_section(options, inputs, _forward)
+
+
+def by_section(
+    options: Options,
+    inputs: Inputs[jax.Array],
+    compute: Callable[[Options, Inputs[jax.Array]], Results[jax.Array]],
+) -> Results[jax.Array]:
+    """The results of a packed call, from a plain call for each of q, k and v."""
+    found = (s.as_packed(compute(s.options, s.of(inputs))) for s in sections(options))
+    return functools.reduce(operator.or_, found)
+
+
+def backward(options: Options, inputs: BackwardInputs[jax.Array]) -> Gradients[jax.Array]:
+    """What the backward kernel computes, before any sum over the heads."""
+    found = [s.as_packed(_backward(s.options, s.of(inputs))) for s in sections(options)]
+    if options.packing is None:
+        return found[0]
+    parts: list[Any] = [gradients.x for gradients in found]
+    d_x = jnp.concatenate(parts, options.head_axis(inputs.d_y.ndim))
+    return functools.reduce(operator.or_, [*found, Gradients(x=d_x)])
+
+
+def _forward(options: Options, inputs: Inputs[jax.Array]) -> Results[jax.Array]:
     values = widen(inputs, options.y_dtype)
     x = values.x
     if options.epsilon is not None:
@@ -29,8 +56,7 @@ def forward(options: Options, inputs: Inputs[jax.Array]) -> Results[jax.Array]:
     return Results(y=y.astype(options.y_dtype))
 
 
-def backward(options: Options, inputs: BackwardInputs[jax.Array]) -> Gradients[jax.Array]:
-    """What the backward kernel computes, before any sum over the heads."""
+def _backward(options: Options, inputs: BackwardInputs[jax.Array]) -> Gradients[jax.Array]:
     values = widen(inputs, options.y_dtype)
     d_y = _rearrange(values.d_y, options.y_axes, options.x_axes)
     d_normed = _rotate(options, d_y, values, transposed=True)
@@ -57,8 +83,10 @@ def _rstd(x: jax.Array, epsilon: float) -> jax.Array:
 def _rotate(
     options: Options, x: jax.Array, values: Shared[jax.Array], *, transposed: bool = False
 ) -> jax.Array:
+    if not values.tables() and values.inv_freq is None:
+        return x
     cos, sin = _cos_and_sin(options, values)
-    a, b = _pairs(options, x[..., : options.rotary_dim])
+    a, b = _pairs(options, x[..., options.rotary_start : options.rotary_stop])
     (cos_a, cos_b), (sin_a, sin_b) = _pairs(options, cos), _pairs(options, sin)
     if transposed:
         sin_a, sin_b = -sin_b, -sin_a
@@ -69,8 +97,9 @@ def _rotate(
     y = join_pairs(*turned, interleaved=options.interleaved)
     if options.rotary_dim == x.shape[-1]:
         return y
-    rest = x[..., options.rotary_dim :]
-    return jnp.concatenate([y, jnp.broadcast_to(rest, (*y.shape[:-1], rest.shape[-1]))], axis=-1)
+    x = jnp.broadcast_to(x, (*y.shape[:-1], x.shape[-1]))
+    parts = [x[..., : options.rotary_start], y, x[..., options.rotary_stop :]]
+    return jnp.concatenate([part for part in parts if part.shape[-1]], axis=-1)
 
 
 def _pairs(options: Options, array: jax.Array) -> tuple[jax.Array, jax.Array]:

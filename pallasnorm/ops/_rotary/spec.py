@@ -1,5 +1,6 @@
 """Turns the arguments of any rotary op into a `Spec`, or says what is wrong with them."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,9 +10,10 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from pallasnorm._types import Layout
-from pallasnorm.kernels._rotary.operands import Inputs, Options, Shared
+from pallasnorm.kernels._rotary.operands import Inputs, Options, Packing, Shared, varying
 from pallasnorm.ops import _checks as checks
-from pallasnorm.ops._broadcasting import modulator, on_mesh_of
+from pallasnorm.ops._broadcasting import devices_along, gathered, modulator, on_mesh_of
+from pallasnorm.ops._rotary import mistakes
 from pallasnorm.ops._rotary import positions as position_checks
 
 _LAYOUTS = ("bshd", "sbhd", "bhsd")
@@ -27,6 +29,8 @@ class Spec:
     @property
     def name(self) -> str:
         """Of the public function that makes such a call."""
+        if self.options.packing:
+            return "qkv_rope"
         if self.options.epsilon is not None:
             return "rms_norm_rope"
         if self.inputs.freqs is not None:
@@ -37,46 +41,68 @@ class Spec:
         """Of one of x's axes. One that x lacks has size 1."""
         return dict(zip(self.options.x_axes, self.inputs.x.shape, strict=False)).get(axis, 1)
 
+    @property
+    def head_devices(self) -> int:
+        """Into how many parts Explicit mesh axes cut the heads."""
+        x = self.inputs.x
+        return devices_along(x, self.options.head_axis(x.ndim))
+
     def extend(self, more: Shared[jax.Array], options: Options) -> "Spec":
         added = more.map(lambda operand: on_mesh_of(self.inputs.x, operand))
         return Spec(options, Inputs(**self.inputs.named(), **added.named()))
 
 
-def heads(x: ArrayLike, layout: Layout, out_layout: Layout | None, interleaved: bool) -> Spec:
-    """The start of every call: x, with no angles yet."""
-    x = checks.float_array("x", x)
+def heads(
+    x: ArrayLike,
+    layout: Layout,
+    out_layout: Layout | None,
+    interleaved: bool,
+    rotary_start: int = 0,
+    out_dtype: DTypeLike | None = None,
+    *,
+    name: str = "x",
+) -> Spec:
+    """The start of every call: x, with no angles yet. `name` is what the op calls it."""
+    x = checks.float_array(name, x)
     x_axes = checks.choice("layout", layout, _LAYOUTS)[:-1]
     y_axes = (checks.choice("out_layout", out_layout, (None, *_LAYOUTS)) or layout)[:-1]
     if x.ndim not in (3, 4):
         raise ValueError(
-            f"`x` must have the four axes of `layout={layout!r}`, or the three that are left "
+            f"`{name}` must have the four axes of `layout={layout!r}`, or the three that are left "
             f"without b, but got shape {x.shape}."
         )
     if x.ndim == 3:
         x_axes, y_axes = x_axes.replace("b", ""), y_axes.replace("b", "")
+    start, head_size = checks.integer("rotary_start", rotary_start), x.shape[-1]
+    if start and not 0 < start <= head_size - 2:
+        raise ValueError(
+            f"`rotary_start` must leave a pair of {name}'s {head_size} channels to turn, and so be "
+            f"from 0 to {max(head_size - 2, 0)}, but got {start}."
+        )
     options = Options(
         x_axes=x_axes,
         y_axes=y_axes,
         table_axes="",
-        rotary_dim=x.shape[-1],
+        rotary_dim=head_size - start,
+        rotary_start=start,
         interleaved=checks.flag("interleaved", interleaved),
-        y_dtype=x.dtype,
+        y_dtype=checks.out_dtype(out_dtype, x),
     )
     return Spec(options, Inputs(x=x))
 
 
 def with_frequencies(spec: Spec, positions: Any, inv_freq: Any, scale: float) -> Spec:
     inv_freq = frequencies(inv_freq)
-    head_size = spec.inputs.x.shape[-1]
-    if 2 * inv_freq.size > head_size:
+    room, described = channels_to_turn(spec)
+    if 2 * inv_freq.size > room:
         raise ValueError(
-            f"`inv_freq` must have at most half as many values as x's head size of {head_size}, "
+            f"`inv_freq` must have at most half as many values as {described}, "
             f"one for each pair of channels, but got {inv_freq.size}."
         )
     scale = checks.number("scale", scale)
     options = replace(spec.options, table_axes="s", rotary_dim=2 * inv_freq.size, scale=scale)
     spec = spec.extend(Shared(inv_freq=inv_freq[None]), options)
-    return _with_positions(spec, position_checks.integers("positions", positions))
+    return _with_positions(spec, position_checks.numbers("positions", positions))
 
 
 def frequencies(inv_freq: Any) -> jax.Array:
@@ -91,14 +117,22 @@ def frequencies(inv_freq: Any) -> jax.Array:
 def with_cos_and_sin(
     spec: Spec, cos: ArrayLike, sin: ArrayLike, positions: Any, rotary_dim: int | None
 ) -> Spec:
-    cos = checks.float_array("cos", cos)
-    sin = checks.same_shape("sin", checks.float_array("sin", sin), "cos", cos)
-    return _with_tables(spec, Shared(cos=cos, sin=sin), positions, rotary_dim)
+    tables = Shared(cos=_table("cos", cos), sin=_table("sin", sin))
+    checks.same_shape("sin", tables.values()[1], "cos", tables.values()[0])
+    spec = _with_tables(spec, tables, positions, rotary_dim)
+    mistakes.warn_of_pairing(spec.options, "sin", sin)
+    return spec
 
 
 def with_angles(spec: Spec, freqs: ArrayLike, positions: Any, rotary_dim: int | None) -> Spec:
-    tables = Shared(freqs=checks.float_array("freqs", freqs))
-    return _with_tables(spec, tables, positions, rotary_dim)
+    spec = _with_tables(spec, Shared(freqs=_table("freqs", freqs)), positions, rotary_dim)
+    mistakes.warn_of_pairing(spec.options, "freqs", freqs)
+    return spec
+
+
+def _table(name: str, value: Any) -> jax.Array:
+    mistakes.refuse_complex(name, value)
+    return checks.float_array(name, value)
 
 
 def _with_tables(
@@ -109,6 +143,8 @@ def _with_tables(
     length = table.shape[axes.index("s")]
     options = replace(spec.options, rotary_dim=_rotary_dim(spec, name, table.shape[-1], rotary_dim))
     is_shared = table.size == length * table.shape[-1]
+    if positions is None and length != tokens:
+        mistakes.warn_of_layout(spec.options, spec.inputs.x.shape, name, length)
 
     if positions is not None:
         if not is_shared:
@@ -131,58 +167,118 @@ def _with_tables(
     return _with_positions(spec.extend(rows, replace(options, table_axes="r")), positions)
 
 
-def packed(
-    x: ArrayLike, cu_seqlens: Any, freqs: ArrayLike, rotary_dim: int | None, interleaved: bool
-) -> Spec:
-    x, freqs = checks.float_array("x", x), checks.float_array("freqs", freqs)
+def tokens_and_heads(x: ArrayLike) -> jax.Array:
+    x = checks.float_array("x", x)
     if x.ndim != 3:
         raise ValueError(f"`x` must have shape (tokens, heads, dim), but got {x.shape}.")
+    return x
+
+
+def in_sequences(spec: Spec, cu_seqlens: Any, angles: ArrayLike, rotary_dim: int | None) -> Spec:
+    x, freqs = spec.inputs.x, _table("freqs", angles)
     if not (freqs.ndim == 2 or (freqs.ndim == 4 and freqs.shape[1:3] == (1, 1))):
         raise ValueError(
             f"`freqs` must have shape (max_s, w) or (max_s, 1, 1, w), but got {freqs.shape}."
         )
-    spec = heads(x, "bshd", None, interleaved)
     rotary_dim = _rotary_dim(spec, "freqs", freqs.shape[-1], rotary_dim)
     options = replace(spec.options, table_axes="r", rotary_dim=rotary_dim, padded=True)
+    mistakes.warn_of_pairing(options, "freqs", angles)
     spec = spec.extend(Shared(freqs=freqs.reshape(len(freqs), freqs.shape[-1])), options)
     return _with_positions(spec, position_checks.in_sequences(cu_seqlens, len(x), len(freqs)))
 
 
-def with_norm(
-    spec: Spec,
-    weight: ArrayLike | None,
-    epsilon: float,
-    weight_offset: float,
-    out_dtype: DTypeLike | None,
-) -> Spec:
-    x, expanded = spec.inputs.x, None
-    if weight is not None:
-        weight = modulator("weight", weight, x, (x.ndim - 1,))
-        if weight.shape[-1] != x.shape[-1]:  # Widened, so that its gradient is summed in float32.
-            weight = weight.astype(checks.promote(weight, jnp.zeros(0, jnp.float32)))
-        expanded = jnp.broadcast_to(weight, (*weight.shape[:-1], x.shape[-1]))
+def with_norm(spec: Spec, weight: ArrayLike | None, epsilon: float, weight_offset: float) -> Spec:
+    x = spec.inputs.x
     options = replace(
         spec.options,
         epsilon=checks.epsilon(epsilon, x.dtype),
         weight_offset=checks.number("weight_offset", weight_offset),
-        y_dtype=checks.out_dtype(out_dtype, x),
     )
-    return spec.extend(Shared(weight=expanded), options)
+    return spec.extend(Shared(weight=_weight("weight", weight, x)), options)
+
+
+def with_packing(
+    spec: Spec,
+    num_heads: int,
+    num_kv_heads: int,
+    weights: Shared[Any],
+    epsilon: float,
+    weight_offset: float,
+) -> Spec:
+    """x is qkv. Of q and k, each is normalised if it has a weight."""
+    q_heads, kv_heads = _count("num_heads", num_heads), _count("num_kv_heads", num_kv_heads)
+    x, options, total = spec.inputs.x, spec.options, q_heads + 2 * kv_heads
+    if spec.size("h") != total:
+        raise ValueError(
+            f"`qkv` must have `num_heads + 2 * num_kv_heads` heads, {q_heads} + 2 * {kv_heads} = "
+            f"{total}, but has {spec.size('h')}: its shape is {x.shape}, with axes "
+            f"{options.x_axes}d."
+        )
+    for name, table in spec.inputs.named().items():
+        if name in ("cos", "sin") and "h" in varying((table, options.table_axes)):
+            raise ValueError(
+                f"`{name}` must be the same for all heads of `qkv`, but got shape {table.shape}."
+            )
+    axis = options.head_axis(x.ndim)
+    if math.gcd(q_heads, kv_heads) % spec.head_devices:  # The parts could not be cut as qkv is.
+        spec = Spec(options, replace(spec.inputs, x=gathered(x, axis)))
+
+    def weight(name: str, value: Any, count: int) -> jax.Array | None:
+        own = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+        like = jax.ShapeDtypeStruct(own, x.dtype, sharding=jax.typeof(spec.inputs.x).sharding)
+        return _weight(name, value, like)
+
+    q_weight = weight("q_weight", weights.weight, q_heads)
+    k_weight = weight("k_weight", weights.k_weight, kv_heads)
+    epsilon = checks.epsilon(epsilon, x.dtype)
+    options = replace(
+        options,
+        epsilon=None if q_weight is None else epsilon,
+        weight_offset=checks.number("weight_offset", weight_offset),
+        packing=Packing(
+            q_heads=q_heads,
+            kv_heads=kv_heads,
+            k_epsilon=None if k_weight is None else epsilon,
+            v_dtype=options.y_dtype,
+        ),
+    )
+    return spec.extend(Shared(weight=q_weight, k_weight=k_weight), options)
+
+
+def _count(name: str, value: Any) -> int:
+    if (count := checks.integer(name, value)) < 1:
+        raise ValueError(f"`{name}` must be at least 1, but got {count}.")
+    return count
+
+
+def _weight(name: str, value: Any, x: Any) -> jax.Array | None:
+    """With a value for each channel."""
+    if value is None:
+        return None
+    weight = modulator(name, value, x, (x.ndim - 1,))
+    if weight.shape[-1] != x.shape[-1]:  # Widened, so that its gradient is summed in float32.
+        weight = weight.astype(checks.promote(weight, jnp.zeros(0, jnp.float32)))
+    return jnp.broadcast_to(weight, (*weight.shape[:-1], x.shape[-1]))
 
 
 def _with_positions(spec: Spec, positions: jax.Array) -> Spec:
+    options = replace(spec.options, position_axes=position_letters(spec, positions.shape))
+    return spec.extend(Shared(positions=positions[..., None]), options)
+
+
+def position_letters(spec: Spec, shape: tuple[int, ...]) -> str:
+    """The axes of positions of this shape."""
     batch, tokens = spec.size("b"), spec.size("s")
     shapes: dict[tuple[int, ...], str] = {(tokens,): "s"}
     if "b" in spec.options.x_axes:
         shapes |= dict.fromkeys([(batch, tokens), (1, tokens)], "bs")
-    if positions.shape not in shapes:
+    if shape not in shapes:
         wanted = f"({tokens},)" + (f" or {(batch, tokens)}" if len(shapes) > 1 else "")
         raise ValueError(
             f"`positions` must have shape {wanted}, for x of shape {spec.inputs.x.shape} with "
-            f"axes {spec.options.x_axes}d, but got {positions.shape}."
+            f"axes {spec.options.x_axes}d, but got {shape}."
         )
-    options = replace(spec.options, position_axes=shapes[positions.shape])
-    return spec.extend(Shared(positions=positions[..., None]), options)
+    return shapes[shape]
 
 
 def _table_axes(spec: Spec, name: str, shape: tuple[int, ...]) -> str:
@@ -199,22 +295,21 @@ def _table_axes(spec: Spec, name: str, shape: tuple[int, ...]) -> str:
 
 
 def _rotary_dim(spec: Spec, name: str, width: int, rotary_dim: Any) -> int:
-    head_size = spec.inputs.x.shape[-1]
+    room, described = channels_to_turn(spec)
     if rotary_dim is None:
-        if 0 < 2 * width <= head_size:
+        if 0 < 2 * width <= room:
             raise ValueError(
-                f"`rotary_dim` is needed: `{name}` has width {width} and x a head size of "
-                f"{head_size}. Pass `rotary_dim={2 * width}` if the table is half width, one value "
-                f"a pair (flash-attn), or `rotary_dim={width}` if it is full width "
-                "(apex, Hugging Face)."
+                f"`rotary_dim` is needed: `{name}` has width {width}, at most half of {described}. "
+                f"Pass `rotary_dim={2 * width}` if the table is half width, one value a pair "
+                f"(flash-attn), or `rotary_dim={width}` if it is full width (apex, Hugging Face)."
             )
-        if width % 2 or not 0 < width <= head_size:
+        if width % 2 or not 0 < width <= room:
             raise ValueError(
-                f"`{name}` must have an even width, the `rotary_dim`, from 2 to x's head size of "
-                f"{head_size}, but got {width}."
+                f"`{name}` must have an even width, the `rotary_dim`, from 2 to {described}, but "
+                f"got {width}."
             )
         return width
-    rotary_dim = even_size("rotary_dim", rotary_dim, head_size)
+    rotary_dim = even_size("rotary_dim", rotary_dim, spec)
     if width not in (rotary_dim, rotary_dim // 2):
         raise ValueError(
             f"`{name}` must have width {rotary_dim} or {rotary_dim // 2} for "
@@ -223,9 +318,19 @@ def _rotary_dim(spec: Spec, name: str, width: int, rotary_dim: Any) -> int:
     return int(rotary_dim)
 
 
-def even_size(name: str, value: Any, head_size: int | None = None) -> int:
+def channels_to_turn(spec: Spec) -> tuple[int, str]:
+    """The most that `rotary_dim` may be, and that in words."""
+    head_size, start = spec.inputs.x.shape[-1], spec.options.rotary_start
+    room, described = head_size - start, f"x's head size of {head_size}"
+    if start:
+        described = f"the {room} channels that `rotary_start={start}` leaves of {described}"
+    return room, described
+
+
+def even_size(name: str, value: Any, within: Spec | None = None) -> int:
     size = checks.integer(name, value)
-    if size % 2 or size <= 0 or (head_size is not None and size > head_size):
-        limit = "positive" if head_size is None else f"from 2 to x's head size of {head_size}"
+    room, described = channels_to_turn(within) if within else (math.inf, None)
+    if size % 2 or not 0 < size <= room:
+        limit = f"from 2 to {described}" if within else "positive"
         raise ValueError(f"`{name}` must be even and {limit}, but got {size}.")
     return size

@@ -1,0 +1,76 @@
+"""Cuts a packed call into one plain call for each of q, k and v.
+
+The kernels give each section its own blocks of one launch, and the reference takes them in turn.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from pallasnorm._operands import Operands
+from pallasnorm.kernels._rotary.operands import Options, Shared
+
+# What stands in a section for each field of a plain call, where that is another field or none.
+_FIELDS: dict[str, Mapping[str, str | None]] = {
+    "q": {},
+    "k": {"y": "k", "d_y": "d_k", "weight": "k_weight"},
+    "v": {"y": "v", "d_y": "d_v", **dict.fromkeys(Shared.names())},
+}
+_PACKED_ONLY = ("k", "v", "d_k", "d_v", "k_weight")
+
+
+@dataclasses.dataclass(frozen=True)
+class Section:
+    """Heads that are treated alike. Those of v have no angles, and so are copied.
+
+    Attributes:
+      options: Of the plain call.
+      heads: Those of x that it takes, or `None` where x is not packed.
+      share: Their share of all x's heads.
+    """
+
+    name: str
+    options: Options
+    heads: range | None = None
+    share: float = 1.0
+
+    def field(self, name: str) -> str | None:
+        """The packed call's name for one of this section's operands."""
+        return None if name in _PACKED_ONLY else _FIELDS[self.name].get(name, name)
+
+    def of[R: Operands[Any]](self, packed: R) -> R:
+        """Its own arrays, shapes or refs."""
+        given = packed.named()
+        own = {name: given.get(self.field(name) or "") for name in packed.names()}
+        if self.heads is not None and own.get("x") is not None:
+            own["x"] = self._heads_of(own["x"], self.heads)
+        return type(packed)(**own)
+
+    def as_packed[R: Operands[Any]](self, own: R) -> R:
+        """Its results, under the packed call's names."""
+        return type(own)(**{self.field(name) or name: x for name, x in own.named().items()})
+
+    def _heads_of(self, x: Any, heads: range) -> Any:
+        axis = self.options.head_axis(len(x.shape))
+        if isinstance(x, jax.ShapeDtypeStruct):
+            return x.update(shape=(*x.shape[:axis], len(heads), *x.shape[axis + 1 :]))
+        if isinstance(x, jax.Array):
+            return jax.lax.slice_in_dim(x, heads.start, heads.stop, axis=axis)
+        return x.at[(*[slice(None)] * axis, slice(heads.start, heads.stop))]
+
+
+def sections(options: Options) -> list[Section]:
+    if (packing := options.packing) is None:
+        return [Section("q", options)]
+    q = dataclasses.replace(options, packing=None)
+    k = dataclasses.replace(q, epsilon=packing.k_epsilon)
+    v = dataclasses.replace(q, epsilon=None, y_dtype=packing.v_dtype)
+    first_k, total = packing.q_heads, packing.heads
+    first_v, kv_share = first_k + packing.kv_heads, packing.kv_heads / total
+    return [
+        Section("q", q, range(first_k), first_k / total),
+        Section("k", k, range(first_k, first_v), kv_share),
+        Section("v", v, range(first_v, total), kv_share),
+    ]
