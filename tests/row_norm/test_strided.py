@@ -1,6 +1,7 @@
 """Norms over an axis that is not the last."""
 
 import functools
+from unittest import mock
 
 import hypothesis
 import hypothesis.strategies as st
@@ -9,8 +10,8 @@ import numpy as np
 import pytest
 
 import pallasnorm
+from pallasnorm.kernels._common import launch
 from pallasnorm.kernels._row_norm import config
-from pallasnorm.kernels._row_norm.strided_config import StridedConfig
 from tests.row_norm.common import bits, check, operands
 from tests.support import oracle
 from tests.support.checks import BF16, F16, F32, FLOATS, assert_close, normal, run
@@ -97,13 +98,13 @@ def test_a_block_of_several_warpgroups_has_no_races(interpret_as):
 @pytest.mark.parametrize("op", ["layer_norm", "sandwich_rms_norm"])
 def test_a_cluster_shares_a_wide_strip(op, implementation, interpret_as, monkeypatch):
     """A gradient with a value for each row takes a round of sums of its own."""
-    clusters, grid = set(), StridedConfig.grid
-    monkeypatch.setattr(StridedConfig, "grid", lambda c, *a: clusters.add(c.cluster) or grid(c, *a))
+    spy = mock.Mock(wraps=launch.launch)
+    monkeypatch.setattr(launch, "launch", spy)
     interpret_as(multiprocessors=2)
     shape = (1, 1000, 32)
     others = {"bias": (1, 1, 32)} if op == "layer_norm" else {"residual": shape}
     check(op, operands(shape, BF16, weight=shape[1:2], **others), implementation, axis=1)
-    assert min(clusters) > 1
+    assert min(call.kwargs["grid"].cluster for call in spy.call_args_list) > 1
 
 
 @pytest.mark.gpu
