@@ -28,8 +28,12 @@ from jax.experimental.mosaic.gpu.utils import (
     shfl_bfly,
 )
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.core import Primitive
-from jax.interpreters.partial_eval import dce_rules
+from jax.extend.core import Primitive, set_current_trace
+from jax.interpreters.partial_eval import (
+    custom_partial_eval_rules,
+    dce_rules,
+    partial_eval_jaxpr_custom_rules,
+)
 
 __all__ = [
     "READ_ONLY_REF",
@@ -44,6 +48,7 @@ __all__ = [
     "lowers_with_devices",
     "memref_ptr",
     "on_mesh",
+    "partially_evaluates_as",
     "register_dce_rule",
     "shfl_bfly",
     "spans_devices",
@@ -76,6 +81,24 @@ def register_dce_rule(primitive: Primitive, rule: Callable[[list[bool], Any], An
     """`rule` takes which results are used, and the equation. JAX 0.12 passes more in between."""
     rules: Any = dce_rules
     rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
+def partially_evaluates_as(primitive: Primitive, function: Callable[..., Any]) -> None:
+    """Puts `function(*operands, **params)` in its place wherever JAX splits off what is known."""
+
+    def while_tracing(trace: Any, *operands: Any, **params: Any) -> Any:
+        with set_current_trace(trace):
+            return function(*operands, **params)
+
+    def in_a_checkpoint(policy: Any, unknown: Any, instantiated: Any, equation: Any) -> Any:
+        jitted = jax.jit(functools.partial(function, **equation.params))
+        with equation.ctx.manager:
+            [jit] = jax.make_jaxpr(jitted)(*(x.aval for x in equation.invars)).eqns
+        own = equation.replace(primitive=jit.primitive, params=jit.params)
+        return partial_eval_jaxpr_custom_rules[jit.primitive](policy, unknown, instantiated, own)
+
+    custom_partial_eval_rules[primitive] = while_tracing
+    partial_eval_jaxpr_custom_rules[primitive] = in_a_checkpoint
 
 
 def spans_devices(lowering_context: Any) -> bool:

@@ -12,6 +12,9 @@ import numpy as np
 type Shape = jax.ShapeDtypeStruct
 """An array that a kernel is to write."""
 
+DOT = "_dot"
+"""Ends the name of a field that holds the tangent of another."""
+
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Operands[T]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallasnorm._operands import Operands
+from pallasnorm._operands import DOT, Operands
 from pallasnorm._replicas import ReplicaGroup
 from pallasnorm._types import Activation
 
@@ -49,6 +49,25 @@ def pull_back(name: Activation | None, z: jax.Array, cotangent: jax.Array) -> ja
     """The cotangent of z, from that of its activation."""
     found: jax.Array = jax.vjp(ACTIVATIONS[name], z)[1](cotangent)[0]
     return found
+
+
+def with_tangents[R: Operands[Any]](
+    function: Callable[[Any], Operands[jax.Array]],
+    inputs: Operands[jax.Array],
+    primals_type: type[Operands[Any]],
+    results_type: type[R],
+) -> R:
+    """The reference of a tangent kernel, from the forward pass's."""
+    primals = {n: x for n, x in inputs.named().items() if not n.endswith(DOT)}
+    dots = {n.removesuffix(DOT): x for n, x in inputs.named().items() if n not in primals}
+    # Under `vmap`, a primal or its tangent may have a batch axis that the other lacks.
+    pairs = {name: jnp.broadcast_arrays(primals[name], dot) for name, dot in dots.items()}
+    moved, moving = ({name: pair[i] for name, pair in pairs.items()} for i in (0, 1))
+    results, tangents = jax.jvp(
+        lambda own: function(primals_type(**primals | own)), [moved], [moving]
+    )
+    found = results.named() | {name + DOT: dot for name, dot in tangents.named().items()}
+    return results_type(**{name: found.get(name) for name in results_type.names()})
 
 
 def moments(

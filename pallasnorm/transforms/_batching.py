@@ -13,6 +13,14 @@ from pallasnorm.transforms._operation import Result
 def fold(
     inputs: Sequence[jax.Array], mapped_axes: Sequence[int | None], *, call: Call
 ) -> tuple[list[jax.Array], list[int]]:
+    call, arrays, position = folded(call, inputs, mapped_axes)
+    return bind(call, arrays), [position] * len(call.wanted.values())
+
+
+def folded(
+    call: Call, inputs: Sequence[jax.Array], mapped_axes: Sequence[int | None]
+) -> tuple[Call, list[jax.Array], int]:
+    """The call and its inputs with one more batch axis, and where that is."""
     # Leave the axis where the largest input has it, if that is among the batch axes: moving it
     # would copy that input.
     mapped = [(x, axis) for x, axis in zip(inputs, mapped_axes, strict=True) if axis is not None]
@@ -20,11 +28,14 @@ def fold(
     if position > call.batch_rank(inputs) - (mapped_axes[0] is not None):
         position = 0
 
-    folded = [
-        jnp.expand_dims(x, position) if axis is None else jnp.moveaxis(x, axis, position)
-        for x, axis in zip(inputs, mapped_axes, strict=True)
-    ]
+    arrays = [at(x, axis, position) for x, axis in zip(inputs, mapped_axes, strict=True)]
     wanted = call.wanted.map(
         lambda result: Result(result.dtype, tuple(a + (a >= position) for a in result.summed))
     )
-    return bind(call.replace(wanted=wanted), folded), [position] * len(wanted.values())
+    return call.replace(wanted=wanted), arrays, position
+
+
+def at(x: jax.Array, mapped_axis: int | None, position: int) -> jax.Array:
+    if mapped_axis is None:
+        return jnp.expand_dims(x, position)
+    return jnp.moveaxis(x, mapped_axis, position)

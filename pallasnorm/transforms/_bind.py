@@ -16,10 +16,14 @@ from pallasnorm.transforms._primitive import kernel_p
 def bind(call: Call, inputs: Sequence[jax.Array]) -> list[jax.Array]:
     if call.operation.replicas:
         return call.with_collectives(inputs, bind)
-    return placed(call, inputs, kernel_p.bind(*align(call, inputs), call=call))
+    return _placed(call, inputs, kernel_p.bind(*align(call, inputs), call=call))
 
 
-def placed(
+def by_reference(call: Call, *inputs: jax.Array) -> list[jax.Array]:
+    return _placed(call, inputs, call.reference(*inputs))
+
+
+def _placed(
     call: Call, inputs: Sequence[jax.Array], results: Sequence[jax.Array]
 ) -> list[jax.Array]:
     """The results, cut along Explicit mesh axes as the inputs came."""

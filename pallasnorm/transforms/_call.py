@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from pallasnorm import _compat
 from pallasnorm._operands import Operands
 from pallasnorm.kernels._target import Target
-from pallasnorm.transforms._operation import Label, Labels, Operation, Result
+from pallasnorm.transforms._operation import Differentiable, Label, Labels, Operation, Result
 
 type Runner = Callable[["Call", Sequence[jax.Array]], Sequence[jax.Array]]
 
@@ -24,7 +24,7 @@ class Call:
       inputs: The names of the arrays that the call takes, in order.
       wanted: The results that it gives, in the order of their fields.
       or_reference: Whether the reference may run instead, as under `implementation=None`.
-      fused_backward: Whether a derivative may use the fused backward pass.
+      fused_backward: Whether a derivative may use the fused backward and tangent kernels.
     """
 
     operation: Operation[Any, Any]
@@ -44,6 +44,11 @@ class Call:
         ]
         arguments, results = ", ".join([*self.inputs, *settings]), ", ".join(self.wanted.named())
         return f"{self.operation.name}({arguments}) -> {results}"
+
+    @property
+    def differentiable(self) -> Differentiable[Any, Any, Any, Any]:
+        assert isinstance(self.operation, Differentiable)
+        return self.operation
 
     def replace(self, **changes: Any) -> "Call":
         return dataclasses.replace(self, **changes)

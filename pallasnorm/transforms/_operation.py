@@ -133,6 +133,14 @@ class Differentiable[I: Operands[Any], O: Operands[Any], S: Operands[Any], G: Op
     def backward(self) -> Operation[Any, G]:
         """The fused backward pass."""
 
+    def tangent(self) -> Operation[Any, Any] | None:
+        """The kernel for forward mode, if there is one. Otherwise the tangents are XLA's.
+
+        Its records are this operation's, with a field `name + DOT` for the tangent of each input
+        that `G` has, and of each result that has a gradient.
+        """
+        return None
+
     def needed_results(self) -> O | None:
         """The `Result`s that `save` reads. The caller may not ask for them, or JAX drop them."""
         return None

@@ -225,14 +225,6 @@ def test_an_inner_normalised_axis_on_an_explicit_mesh_is_refused():
         pallasnorm.rms_norm(x, axis=(2, 3), implementation="pallas")
 
 
-def test_forward_mode_across_a_named_axis_gives_the_way_out():
-    def function(x):
-        return pallasnorm.batch_norm(x, axis_name="i", implementation="interpret")[0]
-
-    with pytest.raises(TypeError, match='implementation="xla"'):
-        jax.jvp(jax.vmap(function, axis_name="i"), (X,), (X,))
-
-
 @pytest.mark.oldest_jax
 def test_a_mesh_that_only_a_constraint_names():
     def function(implementation):

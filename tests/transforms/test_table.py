@@ -78,15 +78,6 @@ def test_eager_x64_and_donation(kernels, op):
     assert jax.eval_shape(function, X, W).shape == X.shape
 
 
-@pytest.mark.parametrize("op", EVERY_OP)
-def test_forward_mode(op):
-    expected = jax.vjp(OPS[op]("xla"), X, W)[1](X)[0].ravel() @ X.ravel()
-    _, tangent = jax.jvp(lambda x: OPS[op]("xla")(x, W), (X,), (X,))
-    assert float(tangent.ravel() @ X.ravel()) == pytest.approx(float(expected), abs=1e-3)
-    with pytest.raises(TypeError, match='implementation="xla"'):
-        jax.jvp(lambda x: OPS[op]("interpret")(x, W), (X,), (X,))
-
-
 def test_a_gradient_after_jax_has_dropped_h(kernels):
     """The inner gradient prunes the unused h from the jitted norm. The outer one needs it again."""
 

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from pallasnorm._operands import Shape
 from pallasnorm.kernels._common.axes import cdiv, reshape
 from pallasnorm.kernels._common.tile import ACCESS_BYTES, LINE_BYTES, WARP, Tile
-from pallasnorm.kernels._rotary.operands import Axis, Options, Shared, axes_of, letters, varying
+from pallasnorm.kernels._rotary.operands import Axis, Options, Shared, axes_of, lettered, varying
 from pallasnorm.kernels._rotary.sections import Section
 from pallasnorm.kernels._target import Target
 
@@ -83,10 +83,10 @@ class Config:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """What the rule looks at in one section, in either direction.
+    """What the rule looks at in one section, for any of the kernels.
 
     Attributes:
-      reads: The inputs of x's size: x, or `d_y` and perhaps x.
+      reads: The inputs of x's size: x, its tangent, or `d_y`.
       writes: The result of x's size, if it is wanted.
       d_weight: The weight's gradient, if it is wanted.
     """
@@ -115,7 +115,7 @@ class Problem:
         """Of each axis of x but the last."""
         # Under `vmap` over another section's operand, only the result has that axis.
         y = self.writes if self.is_forward else None
-        known = varying(*self.inputs.zip(letters(self.options)), (y, self.options.y_axes))
+        known = varying(*lettered(self.options, self.inputs), (y, self.options.y_axes))
         return {axis: known.get(axis, 1) for axis in axes_of(self.reads[0], self.options.x_axes)}
 
     @property
@@ -131,8 +131,9 @@ class Problem:
 
     @property
     def weight_sizes(self) -> dict[Axis, int]:
-        """Of the axes along which the weight or its gradient varies."""
-        return varying(*((x, self.options.x_axes) for x in (self.inputs.weight, self.d_weight)))
+        """Of the axes along which the weight or a derivative of it varies."""
+        weights = self.inputs.weight, self.d_weight, getattr(self.inputs, "weight_dot", None)
+        return varying(*((x, self.options.x_axes) for x in weights))
 
     @property
     def has_light_tables(self) -> bool:

@@ -1,4 +1,4 @@
-"""Finds a block's tiles of heads and their angles, and loops over them, for both kernels."""
+"""Finds a block's tiles of heads and their angles, and loops over them, for every kernel."""
 
 import dataclasses
 import itertools

@@ -1,4 +1,4 @@
-"""Launches either kernel. The grid has the blocks of each section in turn."""
+"""Launches any of the kernels. The grid has the blocks of each section in turn."""
 
 import functools
 import math

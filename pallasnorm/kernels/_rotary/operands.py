@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pallasnorm._operands import Operands
+from pallasnorm._operands import DOT, Operands
 
 MAX_HEAD_SIZE = 1024
 PADDING = -(2**31)
@@ -109,6 +109,18 @@ class Results[T](Operands[T]):
     v: T | None = None
 
 
+class TangentInputs[T](Inputs[T]):
+    x_dot: T | None = None
+    weight_dot: T | None = None
+    k_weight_dot: T | None = None
+
+
+class TangentResults[T](Results[T]):
+    y_dot: T | None = None
+    k_dot: T | None = None
+    v_dot: T | None = None
+
+
 class Saved[T](Shared[T]):
     """A rotation is linear, so x is saved only where there is a norm."""
 
@@ -127,18 +139,15 @@ class Gradients[T](Operands[T]):
     k_weight: T | None = None
 
 
-def letters(options: Options) -> BackwardInputs[str]:
-    """The letters of every input's axes, in either direction."""
-    return dataclasses.replace(
-        BackwardInputs.filled(options.table_axes),
-        x=options.x_axes,
-        weight=options.x_axes,
-        k_weight=options.x_axes,
-        d_y=options.y_axes,
-        d_k=options.y_axes,
-        d_v=options.y_axes,
-        positions=options.position_axes,
-    )
+def lettered(options: Options, inputs: Shared[Any]) -> list[tuple[Any, str]]:
+    """Each input of any of the kernels, with the letters of its axes."""
+    letters = {
+        **dict.fromkeys(("x", "weight", "k_weight"), options.x_axes),
+        **dict.fromkeys(("d_y", "d_k", "d_v"), options.y_axes),
+        "positions": options.position_axes,
+    }
+    named = inputs.named().items()
+    return [(x, letters.get(name.removesuffix(DOT), options.table_axes)) for name, x in named]
 
 
 def axes_of(array: Any, letters: str) -> tuple[Axis, ...]:

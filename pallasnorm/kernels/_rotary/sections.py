@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from pallasnorm._operands import Operands
+from pallasnorm._operands import DOT, Operands
 from pallasnorm.kernels._rotary.operands import Options, Shared
 
 # What stands in a section for each field of a plain call, where that is another field or none.
@@ -38,14 +38,17 @@ class Section:
 
     def field(self, name: str) -> str | None:
         """The packed call's name for one of this section's operands."""
-        return None if name in _PACKED_ONLY else _FIELDS[self.name].get(name, name)
+        primal, dot, _ = name.partition(DOT)
+        packed = None if primal in _PACKED_ONLY else _FIELDS[self.name].get(primal, primal)
+        return packed and packed + dot
 
     def of[R: Operands[Any]](self, packed: R) -> R:
         """Its own arrays, shapes or refs."""
         given = packed.named()
         own = {name: given.get(self.field(name) or "") for name in packed.names()}
-        if self.heads is not None and own.get("x") is not None:
-            own["x"] = self._heads_of(own["x"], self.heads)
+        for name in ("x", "x" + DOT):
+            if self.heads is not None and own.get(name) is not None:
+                own[name] = self._heads_of(own[name], self.heads)
         return type(packed)(**own)
 
     def as_packed[R: Operands[Any]](self, own: R) -> R:

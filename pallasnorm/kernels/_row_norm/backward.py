@@ -190,7 +190,7 @@ def _gradients(options: Options, at: TileIterator, tiles: BackwardInputs[jax.Arr
         d_out_gate = at.pull_back(options.gate_activation, tiles.out_gate, tiles.d_y * gated)
     d_z = at.pull_back(options.activation, z, d_z)
     g = d_z if weight is None else d_z * weight
-    d_h = _through_norm(options, at, g, normalised, tiles.rstd, _NORM)
+    d_h = at.through_norm(options, g, normalised, tiles.rstd, round=_NORM)
     if tiles.d_h is not None:
         d_h += tiles.d_h
 
@@ -203,7 +203,7 @@ def _gradients(options: Options, at: TileIterator, tiles: BackwardInputs[jax.Arr
         d_branch_weight = d_h * unit
         if tiles.branch_weight is not None:
             d_x *= options.with_offset(tiles.branch_weight)
-        d_x = _through_norm(options, at, d_x, unit, tiles.branch_rstd, _BRANCH)
+        d_x = at.through_norm(options, d_x, unit, tiles.branch_rstd, round=_BRANCH)
     return Gradients(
         x=d_x,
         residual=d_h,
@@ -215,20 +215,6 @@ def _gradients(options: Options, at: TileIterator, tiles: BackwardInputs[jax.Arr
         out_gate=d_out_gate,
         out_residual=tiles.d_y,
     )
-
-
-def _through_norm(
-    options: Options,
-    at: TileIterator,
-    g: jax.Array,
-    normalised: jax.Array,
-    rstd: jax.Array,
-    round: int,
-) -> jax.Array:
-    """The cotangent of a norm's input, from g, which is that of `normalised`."""
-    sums = at.row_sums([g * normalised, g] if options.centred else [g * normalised], round=round)
-    slope, *offset = (at.broadcast(total * options.share(at.width)) * rstd for total in sums)
-    return g * rstd - sum(offset, normalised * slope)
 
 
 def _store_rows(at: TileIterator, gmem: Gradients[Ref], gradients: _Tiles) -> None:

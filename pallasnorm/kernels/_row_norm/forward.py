@@ -10,6 +10,7 @@ for each tile of the block (most configs give it one):
 """
 
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +30,18 @@ from pallasnorm.kernels._target import Target
 _MEAN, _BRANCH, _VARIANCE, _AMAX = 0, 0, 1, 2
 
 
+class Steps(NamedTuple):
+    """A tile's values on its way to z. Forward mode differentiates each step."""
+
+    unit_branch: jax.Array | None
+    branch_rstd: jax.Array | None
+    branch: jax.Array
+    gate: jax.Array | None
+    normalised: jax.Array
+    rstd: jax.Array
+    z: jax.Array
+
+
 def forward(
     options: Options,
     inputs: Inputs[jax.Array],
@@ -38,11 +51,13 @@ def forward(
 ) -> Results[jax.Array]:
     if 0 in broadcast_shape(inputs):
         return zeros(wanted)
-    # The dtype that holds h's values. Where h is not rounded, only a gate makes it differ from x.
-    h_dtype = options.h_dtype or (inputs.x.dtype if inputs.gate is None else np.dtype(np.float32))
+    rounded = dtype_of_h(options, inputs)
 
-    def kernel(block: Block[Inputs[Ref]], results_gmem: Results[Ref], _: None) -> None:
-        block.loop(lambda at, tiles, _: _tile(options, h_dtype, at, tiles, results_gmem), None)
+    def kernel(block: Block[Inputs[Ref]], gmem: Results[Ref], _: None) -> None:
+        def on_tile(at: TileIterator, tiles: Inputs[jax.Array], _: None) -> None:
+            store_y(options, at, tiles, normalise(options, rounded, at, tiles, gmem).z, gmem)
+
+        block.loop(on_tile, None)
 
     inputs, outputs = merged(options, inputs, wanted)
     config = config or rules(options).choose_forward(options, width_last(options, inputs), target)
@@ -58,52 +73,62 @@ def configs(
     yield from rules(options).forward_candidates(options, rows, target)
 
 
-def _tile(
-    options: Options,
-    h_dtype: np.dtype,
-    at: TileIterator,
-    tiles: Inputs[jax.Array],
-    results_gmem: Results[Ref],
-) -> None:
-    h = tiles.x
+def dtype_of_h(options: Options, inputs: Inputs[jax.Array]) -> np.dtype:
+    """One that holds h's values. Where h is not rounded, only a gate makes it differ from x."""
+    return options.h_dtype or (inputs.x.dtype if inputs.gate is None else np.dtype(np.float32))
+
+
+def normalise(
+    options: Options, rounded: np.dtype, at: TileIterator, tiles: Inputs[Any], gmem: Results[Ref]
+) -> Steps:
+    """Stores h and the statistics. `rounded` is `dtype_of_h`."""
+    branch, unit, branch_rstd, gate = tiles.x, None, None, None
     if tiles.pre_bias is not None:
-        h = at.zero_padding(h + tiles.pre_bias)
+        branch = at.zero_padding(branch + tiles.pre_bias)
     if options.is_sandwich:
-        branch_rstd = lax.rsqrt(_mean_square(options, at, h, _BRANCH) + options.epsilon)
-        if results_gmem.branch_rstd is not None:
-            at.store_per_row(results_gmem.branch_rstd, branch_rstd)
-        h *= at.broadcast(branch_rstd)
+        per_row = lax.rsqrt(_mean_square(options, at, branch, _BRANCH) + options.epsilon)
+        if gmem.branch_rstd is not None:
+            at.store_per_row(gmem.branch_rstd, per_row)
+        branch_rstd = at.broadcast(per_row)
+        branch = unit = branch * branch_rstd
     if tiles.branch_weight is not None:
-        h *= options.with_offset(tiles.branch_weight)
+        branch *= options.with_offset(tiles.branch_weight)
+    h = branch
     if tiles.gate is not None:
         gate = at.activate(options.gate_activation, tiles.gate)
         h = at.gated(options, h, gate) if tiles.residual is None else h * gate
     if tiles.residual is not None:
         h += tiles.residual
     if options.h_dtype is not None:
-        h = h.astype(h_dtype)
-        if results_gmem.h is not None:
-            at.store(results_gmem.h, h)
+        h = h.astype(rounded)
+        if gmem.h is not None:
+            at.store(gmem.h, h)
         h = at.wg.widen(at.tile, h)
 
     if options.centred:
-        h, mean, variance = _centre(at, h, h_dtype)
+        h, mean, variance = _centre(at, h, rounded)
     else:
         variance = _mean_square(options, at, h, _VARIANCE)
-    rstd = lax.rsqrt(variance + options.epsilon)
-    if results_gmem.mean is not None:
-        at.store_per_row(results_gmem.mean, mean)
-    if results_gmem.rstd is not None:
-        at.store_per_row(results_gmem.rstd, rstd)
-    if results_gmem.y is None and results_gmem.scales is None:
-        return
-
-    y = h * at.broadcast(rstd)
+    per_row = lax.rsqrt(variance + options.epsilon)
+    if gmem.mean is not None:
+        at.store_per_row(gmem.mean, mean)
+    if gmem.rstd is not None:
+        at.store_per_row(gmem.rstd, per_row)
+    rstd = at.broadcast(per_row)
+    z = normalised = h * rstd
     if tiles.weight is not None:
-        y *= options.with_offset(tiles.weight)
+        z *= options.with_offset(tiles.weight)
     if tiles.bias is not None:
-        y += tiles.bias
-    y = at.activate(options.activation, y)
+        z += tiles.bias
+    return Steps(unit, branch_rstd, branch, gate, normalised, rstd, z)
+
+
+def store_y(
+    options: Options, at: TileIterator, tiles: Inputs[jax.Array], z: jax.Array, gmem: Results[Ref]
+) -> None:
+    if gmem.y is None and gmem.scales is None:
+        return
+    y = at.activate(options.activation, z)
     if tiles.out_gate is not None:
         y *= at.activate(options.gate_activation, tiles.out_gate)
     if tiles.out_residual is not None:
@@ -111,11 +136,11 @@ def _tile(
     if tiles.out_scale is not None:
         y *= tiles.out_scale
     if options.scaling is not None:
-        y = quantise.by_own_scales(options, at, y, results_gmem.scales, round=_AMAX)
+        y = quantise.by_own_scales(options, at, y, gmem.scales, round=_AMAX)
     if options.is_quantised:
         y = quantise.clipped_and_rounded(options, y)
-    if results_gmem.y is not None:
-        at.store(results_gmem.y, y)
+    if gmem.y is not None:
+        at.store(gmem.y, y)
 
 
 def _mean_square(options: Options, at: TileIterator, h: jax.Array, round: int) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Finds a block's tiles of rows in each operand, and loops over them, for both kernels."""
+"""Finds a block's tiles of rows in each operand, and loops over them, for every kernel."""
 
 import dataclasses
 import math
@@ -111,6 +111,18 @@ class TileIterator:
         """Gives each thread the sum of its row, for each tile. `round` numbers a step's calls."""
         per_thread = [value.sum(axis=1) for value in values]
         return self.wg.row_sums(self.tile, per_thread, step=self.step, round=round)
+
+    def through_norm(
+        self, options: Options, g: jax.Array, normalised: jax.Array, rstd: jax.Array, *, round: int
+    ) -> jax.Array:
+        """The norm's Jacobian times g, which is zero past the end of the row.
+
+        That matrix is symmetric, so g may be a cotangent of `normalised` or a tangent of its input.
+        """
+        products = [g * normalised, g] if options.centred else [g * normalised]
+        sums, share = self.row_sums(products, round=round), options.share(self.width)
+        slope, *offset = (self.broadcast(total * share) * rstd for total in sums)
+        return g * rstd - sum(offset, normalised * slope)
 
     # A parameter's gradient: a sum over the block's rows, which each thread carries a share of.
 

@@ -1,4 +1,4 @@
-"""Brings either kernel's arrays into one of two layouts, and launches it on that layout's grid."""
+"""Brings a kernel's arrays into one of two layouts, and launches it on that layout's grid."""
 
 import math
 from collections.abc import Callable

@@ -115,6 +115,23 @@ class Results[T](Operands[T]):
     scales: T | None = None
 
 
+class TangentInputs[T](Inputs[T]):
+    x_dot: T | None = None
+    residual_dot: T | None = None
+    pre_bias_dot: T | None = None
+    branch_weight_dot: T | None = None
+    gate_dot: T | None = None
+    weight_dot: T | None = None
+    bias_dot: T | None = None
+    out_gate_dot: T | None = None
+    out_residual_dot: T | None = None
+
+
+class TangentResults[T](Results[T]):
+    y_dot: T | None = None
+    h_dot: T | None = None
+
+
 class Saved[T](Operands[T]):
     """Where h is not returned, x stands in its place, and the backward pass applies the gate again.
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallasnorm._operands import Operands, Shape
+from pallasnorm._operands import DOT, Operands, Shape
 from pallasnorm._types import Implementation
 from pallasnorm.kernels._rotary import operands
 from pallasnorm.kernels._rotary.operands import (
@@ -22,9 +22,12 @@ from pallasnorm.kernels._rotary.operands import (
     Results,
     Saved,
     Shared,
+    TangentInputs,
+    TangentResults,
 )
 from pallasnorm.kernels._rotary.sections import sections
 from pallasnorm.kernels._target import Target
+from pallasnorm.ops._arithmetic import with_tangents
 from pallasnorm.ops._family import Family
 from pallasnorm.ops._implementation import importing_kernels, why_not_float64
 from pallasnorm.ops._rotary import reference
@@ -32,7 +35,7 @@ from pallasnorm.ops._rotary.spec import Spec
 from pallasnorm.transforms._operation import Differentiable, Label, Labels, Operation, Result, Run
 
 with importing_kernels():
-    from pallasnorm.kernels._rotary import backward, forward
+    from pallasnorm.kernels._rotary import backward, forward, tangent
 
 
 def run(spec: Spec, implementation: Implementation | None) -> jax.Array:
@@ -84,10 +87,8 @@ class _RotaryOperation[I: Shared[Any], O: Operands[Any]](Operation[I, O]):
         return {"h": packing.heads, "q_heads": packing.q_heads, "kv_heads": packing.kv_heads}
 
     def _sizes(self, inputs: I) -> dict[Axis, int]:
-        sizes, packing = (
-            operands.varying(*inputs.zip(operands.letters(self.options))),
-            self.options.packing,
-        )
+        sizes = operands.varying(*operands.lettered(self.options, inputs))
+        packing = self.options.packing
         return sizes | {"h": packing.heads} if packing else sizes
 
     def _shared_axes(self) -> Shared[Labels]:
@@ -140,6 +141,9 @@ class _Forward(
     def backward(self) -> "_Backward":
         return _Backward(self.options)
 
+    def tangent(self) -> "_Tangent":
+        return _Tangent(self.options)
+
     def save(
         self, inputs: Inputs[jax.Array], results: Results[jax.Array], wanted: Gradients[Result]
     ) -> Saved[jax.Array]:
@@ -158,6 +162,28 @@ class _Forward(
                 shape[options.head_axis(given.ndim, options.y_axes)] = len(section.heads)
                 filled |= section.as_packed(Results(y=jnp.zeros(shape, section.options.y_dtype)))
         return BackwardInputs(d_y=filled.y, d_k=filled.k, d_v=filled.v, **saved.named())
+
+
+class _Tangent(_RotaryOperation[TangentInputs[Any], TangentResults[Any]]):
+    name = "rotary_tangent"
+
+    def axes(self) -> tuple[TangentInputs[Labels], TangentResults[Labels]]:
+        inputs, results = _Forward(self.options).axes()
+        labels = inputs.named() | results.named()
+
+        def labelled(record: Any) -> Any:
+            return record(**{name: labels[name.removesuffix(DOT)] for name in record.names()})
+
+        return labelled(TangentInputs), labelled(TangentResults)
+
+    def launch(self, inputs: Any, wanted: Any, target: Target, config: Any = None) -> Any:
+        return tangent.tangent(self.options, inputs, wanted, target, config)
+
+    def configs(self, inputs: Any, wanted: Any, target: Target) -> Iterable[Any]:
+        return tangent.configs(self.options, inputs, wanted, target)
+
+    def reference(self, inputs: TangentInputs[jax.Array]) -> TangentResults[jax.Array]:
+        return with_tangents(_Forward(self.options).reference, inputs, Inputs, TangentResults)
 
 
 class _Backward(_RotaryOperation[BackwardInputs[Any], Gradients[Any]]):

@@ -21,9 +21,11 @@ from pallasnorm.kernels._row_norm.operands import (
     Options,
     Results,
     Saved,
+    TangentInputs,
+    TangentResults,
 )
 from pallasnorm.kernels._target import Target
-from pallasnorm.ops._arithmetic import Average
+from pallasnorm.ops._arithmetic import Average, with_tangents
 from pallasnorm.ops._family import Family
 from pallasnorm.ops._implementation import importing_kernels, why_not_float64
 from pallasnorm.ops._row_norm import reference
@@ -40,7 +42,7 @@ from pallasnorm.transforms._operation import (
 )
 
 with importing_kernels():
-    from pallasnorm.kernels._row_norm import backward, forward
+    from pallasnorm.kernels._row_norm import backward, forward, tangent
 
 
 def run(spec: Spec, implementation: Implementation | None) -> Any:
@@ -209,6 +211,9 @@ class _Forward(
     def backward(self) -> "_Backward":
         return _Backward(self.options, splits_rows=self.splits_rows)
 
+    def tangent(self) -> "_Tangent":
+        return _Tangent(self.options, splits_rows=self.splits_rows)
+
     @property
     def has_backward(self) -> bool:
         return not self.options.is_quantised
@@ -248,6 +253,26 @@ class _Forward(
     ) -> BackwardInputs[jax.Array]:
         d_y = jnp.zeros_like(saved.h) if cotangents.y is None else cotangents.y
         return BackwardInputs(d_y=d_y, d_h=cotangents.h, **saved.named())
+
+
+class _Tangent(_RowOperation[TangentInputs[Any], TangentResults[Any]]):
+    @property
+    def name(self) -> str:
+        return f"{self.options.name}_tangent"
+
+    def axes(self) -> tuple[TangentInputs[Labels], TangentResults[Labels]]:
+        row, results = self._labels(), _Forward(self.options).axes()[1]
+        return TangentInputs.filled(row), TangentResults(y_dot=row, h_dot=row, **results.named())
+
+    def launch(self, inputs: Any, wanted: Any, target: Target, config: Any = None) -> Any:
+        return tangent.tangent(self.options, inputs, wanted, target, config)
+
+    def configs(self, inputs: Any, wanted: Any, target: Target) -> Iterable[Any]:
+        return forward.configs(self.options, inputs, wanted, target)
+
+    def reference(self, inputs: TangentInputs[jax.Array]) -> TangentResults[jax.Array]:
+        primal = _Forward(self.options, self.replicas).reference
+        return with_tangents(primal, inputs, Inputs, TangentResults)
 
 
 class _Backward(_RowOperation[BackwardInputs[Any], Gradients[Any]]):

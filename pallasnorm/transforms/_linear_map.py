@@ -1,0 +1,83 @@
+"""A linear map that is given by its transpose, as a backward pass gives a derivative.
+
+The linear part of a `jax.custom_vjp` can only be transposed. This one can also be run, as
+`jax.linearize` needs: it then transposes the backward pass, which XLA computes.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive, unmapped_aval
+from jax.interpreters import ad, batching, mlir
+
+from pallasnorm.transforms._tangents import jvp_by
+
+type Pull = Callable[[Sequence[jax.Array], Sequence[jax.Array | None]], Sequence[jax.Array]]
+"""From the saved arrays and the results' cotangents, `None` where zero, to the inputs' ones."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Map:
+    """Its operands are `saved` arrays, and then those in which it is linear."""
+
+    pull: Pull = dataclasses.field(repr=False)
+    saved: int
+    result_types: Sequence[Any] = dataclasses.field(repr=False)
+
+
+def linearise(
+    function: Callable[..., list[jax.Array]],
+    primals: Sequence[jax.Array],
+    tangents: Sequence[jax.Array],
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """`jax.jvp` for a `jax.custom_vjp`. Transposing the tangents runs its backward pass."""
+    results, linear = jax.linearize(function, *primals)
+    saved, structure = jax.tree.flatten(linear)
+    input_types = list(map(jax.typeof, tangents))
+
+    def pull(saved: Sequence[jax.Array], cotangents: Sequence[jax.Array | None]) -> Any:
+        def used(*tangents: jax.Array) -> list[jax.Array | None]:
+            found = jax.tree.unflatten(structure, saved)(*tangents)
+            return [None if c is None else y for y, c in zip(found, cotangents, strict=True)]
+
+        return jax.linear_transpose(used, *input_types)(list(cotangents))
+
+    types = [jax.typeof(y).to_tangent_aval() for y in results]
+    return results, _linear_map_p.bind(*saved, *tangents, map=_Map(pull, len(saved), types))
+
+
+def _run(*operands: jax.Array, map: _Map) -> list[jax.Array]:
+    saved, tangents = operands[: map.saved], operands[map.saved :]
+    types = [y.to_ct_aval() for y in map.result_types]
+    [results] = jax.linear_transpose(lambda ys: tuple(map.pull(saved, ys)), types)(tangents)
+    return list(results)
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, map: _Map) -> list[Any]:
+    nonzero = [None if isinstance(c, ad.Zero) else c for c in cotangents]
+    return [*[None] * map.saved, *map.pull(operands[: map.saved], nonzero)]
+
+
+def _batch(axis: Any, operands: Sequence[jax.Array], at: Sequence[Any], *, map: _Map) -> Any:
+    """The backward pass may have collectives over the mapped axis, so it gets that axis's name."""
+    saved, mesh_axis = map.saved, axis.explicit_mesh_axis
+    if all(position is None for position in at):
+        return _linear_map_p.bind(*operands, map=map), [None] * len(map.result_types)
+    pairs = zip(operands[saved:], at[saved:], strict=True)
+    tangents = [batching.bdim_at_front(x, position, axis.size, mesh_axis) for x, position in pairs]
+    mapped = jax.vmap(map.pull, (list(at[:saved]), 0), axis_name=axis.name, axis_size=axis.size)
+    types = [unmapped_aval(axis.size, 0, y, mesh_axis) for y in map.result_types]
+    own = _Map(lambda saved, cotangents: mapped(list(saved), cotangents), saved, types)
+    return _linear_map_p.bind(*operands[:saved], *tangents, map=own), [0] * len(types)
+
+
+_linear_map_p = Primitive("pallasnorm_linear_map")
+_linear_map_p.multiple_results = True
+_linear_map_p.def_impl(_run)
+_linear_map_p.def_abstract_eval(lambda *operands, map: map.result_types)
+mlir.register_lowering(_linear_map_p, mlir.lower_fun(_run))
+ad.primitive_jvps[_linear_map_p] = jvp_by(_run)
+ad.primitive_transposes[_linear_map_p] = _transpose
+batching.fancy_primitive_batchers[_linear_map_p] = _batch
