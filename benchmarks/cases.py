@@ -69,6 +69,12 @@ OPS = {
     "gn_film_silu": Op("ccff", 2, 3, 13),
     "instance": Op("cc", 2, 3, 7),
 }
+# Forward mode: x and every operand has a tangent, and so has each result.
+OPS |= {
+    f"{name}_jvp": Op(f"{op.operands}x{op.operands}", 2 * op.forward, 0, 3 * op.flops)
+    for name, op in OPS.items()
+    if name in ("rms", "ln", "add_rms", "ada", "ln_nchw", "rope", "rms_rope", "qkv_rms_rope")
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,8 +99,13 @@ class Case:
         return f"{self.op}:{'x'.join(map(str, self.shape))}:{self.dtype}"
 
     @property
+    def primal(self) -> "Case":
+        """What a forward-mode case differentiates. Any other case is its own."""
+        return dataclasses.replace(self, op=self.op.removesuffix("_jvp"))
+
+    @property
     def channel_axis(self) -> int:
-        return 1 if self.op.endswith("nchw") else len(self.shape) - 1
+        return 1 if "nchw" in self.op else len(self.shape) - 1
 
     @property
     def has_backward(self) -> bool:
@@ -200,6 +211,10 @@ SUITES = {
         rms_silu:1048576x96:bf16 l2:4x4096x32x128:bf16
         ln_nchw:2x128x262144:bf16 ln_nchw:128x96x56x56:bf16 ln_nchw:512x384x14x14:bf16
         rms_fp8_row:16384x4096:bf16 rms_fp8_block:16384x4096:bf16 rms_mxfp8:16384x4096:bf16
+    """.split(),
+    "forward_mode": """
+        ln_jvp:4x4096x3072:bf16 rms_jvp:16384x4096:bf16 add_rms_jvp:16384x4096:bf16
+        ada_jvp:32x1024x1152:bf16 rope_jvp:4x4096x32x128:bf16 rms_rope_jvp:4x4096x32x128:bf16
     """.split(),
     "tileops": [
         f"{op}:{shape}"

@@ -46,6 +46,25 @@ def jax_passes(function: Callable[..., Any]) -> dict[str, Callable[[Any], Any]]:
     return {"forward": forward, "both": both}
 
 
+def build(module: Any, case: Case, *implementation: str) -> Callable[..., Any] | None:
+    """A contender's function. In forward mode the second half of its operands are the tangents."""
+    if case == case.primal:
+        built: Callable[..., Any] | None = module.build(case, *implementation)
+        return built
+    if module.__name__ not in (MODULES["pallasnorm"], MODULES["xla"]):
+        return None
+    primal, half = module.build(case.primal, *implementation), len(case.operands) // 2
+    return lambda constants, *arrays: jax.jvp(
+        functools.partial(primal, constants), arrays[:half], arrays[half:]
+    )
+
+
+def ours(case: Case, implementation: str) -> Callable[..., Any]:
+    function = build(with_pallasnorm, case, implementation)
+    assert function is not None
+    return function
+
+
 def _in_jax(function: Callable[..., Any], jit: Any = jax.jit) -> Contender:
     def blocking(jitted: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return lambda inputs: jax.block_until_ready(jitted(inputs))
@@ -88,12 +107,12 @@ def _in_torch(function: Callable[..., Any], adapt: Callable[[list[Any]], list[An
 
 @functools.partial(_untuned_jit, static_argnums=0)
 def _random_arrays(case: Case, seed: int) -> Any:
-    keys = iter(jax.random.split(jax.random.key(seed, impl="rbg"), 8))
+    keys = iter(jax.random.split(jax.random.key(seed, impl="rbg"), 16))
 
     def like(x: Any) -> jax.Array:
         return jax.random.normal(next(keys), x.shape, jnp.float32).astype(x.dtype)
 
-    results = jax.eval_shape(with_pallasnorm.build(case, "xla"), case.constants(), *case.operands)
+    results = jax.eval_shape(ours(case, "xla"), case.constants(), *case.operands)
     return jax.tree.map(like, (case.operands, results if case.has_backward else None))
 
 
@@ -126,14 +145,14 @@ def _passes(case: Case) -> list[str]:
 def prepare(case: Case, names: list[str]) -> dict[str, str]:
     """Compiles each contender and checks it against the reference. Returns the failures."""
     [inputs] = input_sets(case, 1)
-    reference = _in_jax(with_pallasnorm.build(case, "xla"), _untuned_jit)
+    reference = _in_jax(ours(case, "xla"), _untuned_jit)
     expected = {name: reference.passes[name](inputs) for name in _passes(case)}
     timing.sweep_l2()  # So that it is compiled now, beside the rest.
     _prepared[case], failures = {}, {}
     for name in names:
         try:
             module = importlib.import_module(MODULES[name])
-            if (function := module.build(case)) is None:
+            if (function := build(module, case)) is None:
                 continue
             adapt = functools.partial(getattr(module, "adapt", lambda _, arrays: arrays), case)
             contender = (

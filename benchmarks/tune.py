@@ -1,10 +1,11 @@
 """Times other configs beside the one that each kernel's rule picks, and prints where it loses.
 
-Run it on a new card to see which constants in `pallasnorm/kernels/*/config.py` need refitting.
+Run it on a new card to see which constants in `pallasnorm/kernels/*/*config.py` need refitting.
 """
 
 import argparse
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +17,9 @@ from tqdm import tqdm
 
 from benchmarks import cases, measure, timing
 from benchmarks.cases import Case
-from benchmarks.contenders import with_pallasnorm
 from pallasnorm.kernels._common.launch import SharedMemoryError
 from pallasnorm.transforms._call import Call
+from pallasnorm.transforms._forward_mode import jvp_p
 from pallasnorm.transforms._primitive import kernel_p
 
 MARGIN = 1.03
@@ -56,14 +57,21 @@ class Launch:
 def launches(case: Case, implementation: str = "pallas") -> Iterator[Launch]:
     """The forward pass, and the backward pass if the case has one."""
     [arguments] = measure.input_sets(case, 1)
-    passes = measure.jax_passes(with_pallasnorm.build(case, implementation))
+    passes = measure.jax_passes(measure.ours(case, implementation))
+    return _launches(passes["both" if case.has_backward else "forward"], arguments)
+
+
+def _launches(function: Callable[..., Any], *arguments: Any) -> Iterator[Launch]:
     with jax.disable_jit():  # So that no launch hides in a nested jaxpr.
-        traced = jax.make_jaxpr(passes["both" if case.has_backward else "forward"])(arguments)
+        traced = jax.make_jaxpr(function)(*arguments)
     for i, equation in enumerate(traced.jaxpr.eqns):
-        if equation.primitive is kernel_p:
+        if equation.primitive in (kernel_p, jvp_p):
             before = traced.jaxpr.replace(eqns=traced.jaxpr.eqns[:i], outvars=equation.invars)
-            compute = jaxpr_as_fun(ClosedJaxpr(before, traced.consts))
-            yield Launch(equation.params["call"], compute(*jax.tree.leaves(arguments)))
+            inputs = jaxpr_as_fun(ClosedJaxpr(before, traced.consts))(*jax.tree.leaves(arguments))
+            if equation.primitive is kernel_p:
+                yield Launch(equation.params["call"], inputs)
+            else:
+                yield from _launches(functools.partial(jvp_p.impl, **equation.params), *inputs)
 
 
 def sweep(launch: Launch, configs: list[Any]) -> tuple[float, dict[str, float]]:

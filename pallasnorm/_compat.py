@@ -6,12 +6,14 @@ in the middle of a user's program. `ops/_implementation.py` catches that, and us
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
 from jax._src.core import extend_axis_env_nd
+from jax._src.custom_partitioning import _custom_partitioning_lowering_rule, _sharding_callbacks
 from jax._src.dispatch import apply_primitive, prim_requires_devices_during_lowering
 from jax._src.sharding_impls import (
     GSPMDSharding,
@@ -29,6 +31,7 @@ from jax.experimental.mosaic.gpu.utils import (
 )
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive, set_current_trace
+from jax.extend.mlir import ir
 from jax.interpreters.partial_eval import (
     custom_partial_eval_rules,
     dce_rules,
@@ -38,6 +41,7 @@ from jax.interpreters.partial_eval import (
 __all__ = [
     "READ_ONLY_REF",
     "compiles_when_eager",
+    "device_count",
     "extend_axis_env_nd",
     "first_device",
     "fragmented_array",
@@ -45,21 +49,23 @@ __all__ = [
     "inline_ptx",
     "is_smem_ref",
     "late_callback",
+    "lower_partitioned",
     "lowers_with_devices",
     "memref_ptr",
-    "on_mesh",
     "partially_evaluates_as",
     "register_dce_rule",
     "shfl_bfly",
     "spans_devices",
+    "spec_on",
 ]
 
 # JAX 0.12 assumes that inline code writes to a ref unless told, and refuses that for an input.
 _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 READ_ONLY_REF = plgpu.RefType(**_READ_ONLY)
 
-_devices_of: Any = GSPMDSharding._device_assignment
+_partitioning_rules: dict[str, Any] = {}  # JAX's own table holds them only weakly.
 _tiles_of = GSPMDSharding._to_xla_hlo_sharding
+_named_tiles_of = jax.NamedSharding._to_xla_hlo_sharding
 inspect.signature(FragmentedArray).bind(_registers=None, _layout=None, _is_signed=None)
 
 
@@ -73,7 +79,7 @@ def compiles_when_eager(primitive: Primitive) -> None:
 
 
 def lowers_with_devices(primitive: Primitive) -> None:
-    """Tells the lowering rule of a primitive the devices, which `custom_partitioning` needs."""
+    """Tells the lowering rule of a primitive the devices. JAX then refuses an `AbstractMesh`."""
     prim_requires_devices_during_lowering.add(primitive)
 
 
@@ -110,25 +116,51 @@ def spans_devices(lowering_context: Any) -> bool:
 
 
 def first_device(lowering_context: Any) -> Any:
-    """A device that the program is being lowered for, or `None` if JAX does not say."""
-    context = lowering_context.module_context.axis_context
+    """A device that the program is being lowered for, or one of its kind, or `None`."""
+    module = lowering_context.module_context
+    context = module.axis_context
     if isinstance(context, SPMDAxisContext) and isinstance(context.mesh, jax.sharding.Mesh):
         return context.mesh.devices.flat[0]
     if isinstance(context, ShardingContext) and context.device_assignment:
         return context.device_assignment[0]
-    return None
+    backend = module.backend
+    return None if backend is None else (backend.local_devices() or backend.devices())[0]
 
 
-def on_mesh(array: Any, axes: Any) -> jax.ShapeDtypeStruct:
-    """An array that the partitioner describes by its devices alone, on a mesh with these axes."""
-    devices = np.array(_devices_of.__get__(array.sharding))
-    mesh = (
-        jax.sharding.Mesh(devices, ("devices",))
-        if axes.empty
-        else jax.sharding.Mesh(devices.reshape(axes.axis_sizes), axes.axis_names)
-    )
-    [spec] = parse_flatten_op_sharding(_tiles_of(array.sharding, array.ndim), mesh)
-    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=jax.NamedSharding(mesh, spec))
+def device_count(lowering_context: Any) -> int:
+    context = lowering_context.module_context.axis_context
+    return int(context.mesh.size if isinstance(context, SPMDAxisContext) else context.num_devices)
+
+
+def spec_on(mesh: jax.sharding.Mesh, array: Any) -> jax.P | None:
+    """How axes of `mesh` cut an array that the partitioner describes by its tiles, if they do."""
+    tiles = _tiles_of(array.sharding, array.ndim)
+    try:
+        [spec] = parse_flatten_op_sharding(tiles, mesh)
+    except (AssertionError, NotImplementedError, ValueError):
+        return None
+    return spec if _named_tiles_of(jax.NamedSharding(mesh, spec), array.ndim) == tiles else None
+
+
+def lower_partitioned(
+    context: Any, values: Sequence[Any], function: Any, devices: Sequence[Any], key: str | None
+) -> Any:
+    """Lowers a `custom_partitioning` function, whose rule the program will know by `key`.
+
+    JAX knows it by its address, which misses the persistent cache, and ties it to the executable,
+    which then cannot be serialised. With no key, that stays so.
+    """
+    [equation] = jax.make_jaxpr(function)(*context.avals_in).eqns
+    module, axes = context.module_context, ShardingContext(len(devices), tuple(devices))
+    own = context.replace(module_context=module.replace(axis_context=axes))
+    results = _custom_partitioning_lowering_rule(own, *values, **equation.params)
+    if key is not None:
+        rule = _partitioning_rules[key] = _sharding_callbacks[key.encode()] = (
+            module.keepalives.pop()
+        )
+        rule.module_context = SimpleNamespace(platforms=module.platforms, backend=module.backend)
+        results[0].owner.attributes["backend_config"] = ir.StringAttr.get(key)
+    return results
 
 
 def late_callback(lowering_context: Any) -> Callable[..., Any]:

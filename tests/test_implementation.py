@@ -6,9 +6,11 @@ import warnings
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import pallasnorm
-from pallasnorm import DynamicQuantize
+from pallasnorm import DynamicQuantize, flax_layers
+from pallasnorm.flax_layers import nnx as nnx_layers
 from tests.support import h100
 from tests.support.checks import assert_trees_close, kernel_calls, normal
 from tests.transforms import ops
@@ -148,6 +150,42 @@ def test_the_context_is_part_of_the_cache_key():
     for name, launches in [("xla", 0), ("interpret", 1), ("xla", 0)]:
         with pallasnorm.use_implementation(name):
             assert kernel_calls(function.lower(X[:2]).compile()) == launches
+
+
+def test_the_environment_sets_the_default(monkeypatch):
+    def launches(**mode):
+        return kernel_calls(
+            jax.jit(lambda x: pallasnorm.rms_norm(x, **mode)).lower(X[:2]).compile()
+        )
+
+    monkeypatch.setenv("PALLASNORM_IMPLEMENTATION", "interpret")
+    assert (launches(), launches(implementation="xla")) == (1, 0)
+    with pallasnorm.use_implementation("xla"):
+        assert launches() == 0
+    monkeypatch.setenv("PALLASNORM_IMPLEMENTATION", "")
+    assert launches() == 0
+    monkeypatch.setenv("PALLASNORM_IMPLEMENTATION", "triton")
+    with pytest.raises(ValueError, match=r"`PALLASNORM_IMPLEMENTATION` must be .* got 'triton'"):
+        launches()
+
+
+@pytest.mark.parametrize("name", sorted(set(nnx_layers.__all__)))
+def test_a_layers_field_beats_the_default(name):
+    def launches(call):
+        with pallasnorm.use_implementation("xla"):
+            return kernel_calls(jax.jit(call).lower(ops.X).compile())
+
+    fields = {"implementation": "interpret"}
+    fields |= {"GroupNorm": {"num_groups": 2}, "BatchNorm": {"use_running_average": True}}.get(
+        name, {}
+    )
+    more = [np.ones((2, 8), X.dtype)] * name.startswith("Ada")
+    layer = getattr(nnx_layers, name)
+    layer = layer(**fields) if name.startswith("Ro") else layer(8, rngs=nnx.Rngs(0), **fields)
+    assert launches(lambda x: layer(x, *more)) == 1
+    if name != "RoPE":
+        module, key = getattr(flax_layers, name)(**fields), jax.random.key(0)
+        assert launches(lambda x: module.init_with_output(key, x, *more)) == 1
 
 
 @pytest.mark.gpu

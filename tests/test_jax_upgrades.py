@@ -24,7 +24,6 @@ NAMES = [
         if not node.module.startswith("jax.extend")
         for alias in node.names
     ),
-    "jax._src.sharding_impls:GSPMDSharding._device_assignment",
     "jax._src.sharding_impls:GSPMDSharding._to_xla_hlo_sharding",
     "jax.experimental.mosaic.gpu:FragmentedArray.__init__",
     "jax.experimental.pallas.mosaic_gpu:Layout",

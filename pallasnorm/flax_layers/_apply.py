@@ -96,6 +96,7 @@ def row_norm(
     }
     replicas = checks.replicas(layer.axis_name, layer.axis_index_groups)
     if mask is None and replicas is None:
+        options["implementation"] = layer.implementation
         if not adds(residual, gate):
             return (layer_norm if centred else rms_norm)(x, weight, bias, **options)
         op = add_layer_norm if centred else add_rms_norm
@@ -105,7 +106,7 @@ def row_norm(
     options |= {"adds": adds(residual, gate), "residual": stream, "gate": gate}
     spec = row_norm_specs.norm(x, weight, bias, centred=centred, **options)
     return row_norm_op.run(
-        dataclasses.replace(spec, mask=full_mask(mask, x), replicas=replicas), None
+        dataclasses.replace(spec, mask=full_mask(mask, x), replicas=replicas), layer.implementation
     )
 
 
@@ -135,6 +136,7 @@ def ada_layer_norm_layer(
     options: dict[str, Any] = {
         "epsilon": layer.epsilon,
         "out_dtype": result_dtype(layer.dtype, x, stream, scale),
+        "implementation": layer.implementation,
     }
     if not adds(residual, gate):
         outputs = (ada_layer_norm(x, scale, shift, scale_offset=1, **options), *others)

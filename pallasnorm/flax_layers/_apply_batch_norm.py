@@ -1,17 +1,16 @@
 """What a linen or an NNX `BatchNorm` does once it has its variables."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from pallasnorm._warnings import warn_once
 from pallasnorm.flax_layers._conventions import along, axes, floating, full_mask, result_dtype
 from pallasnorm.ops import _checks as checks
-from pallasnorm.ops._channel_norm import api, op
+from pallasnorm.ops._channel_norm import op
 from pallasnorm.ops._channel_norm import spec as specs
+from pallasnorm.ops._implementation import resolve
 
 
 def batch_norm(
@@ -33,46 +32,37 @@ def batch_norm(
     dtype = result_dtype(dtype, x, residual, variables["scale"], variables["bias"])
     x = floating(x)
     features = axes("axis", layer.axis, x)
-    # The op has one channel axis and at least one other, so the feature axes become one.
-    first = min(features, default=x.ndim)
-    together = tuple(range(first, first + len(features)))
-    before, feature_shape = x.shape[:first], tuple(x.shape[axis] for axis in features)
-    after = [n for axis, n in enumerate(x.shape) if axis > first and axis not in features]
-    merged = (*(before or (1,)), math.prod(feature_shape), *after)
+    # The op has one channel axis and at least one other. The other feature axes go in front, where
+    # each index has statistics of its own. Merged with the channels, they could not stay sharded.
+    outer = features[:-1]
+    front, added = range(len(outer)), range(-(not features) - (len(features) == x.ndim), 0)
 
-    def merge(array: Any) -> Any:
-        if array is None:
-            return None
-        return jnp.moveaxis(_gathered(array, features[1:]), features, together).reshape(merged)
-
-    def split(y: jax.Array) -> jax.Array:
-        y = jnp.moveaxis(y.reshape(*before, *feature_shape, *after), together, features)
-        return jax.reshard(y, jax.typeof(x).sharding) if _is_cut(x, features[1:]) else y
+    def arranged(array: Any) -> Any:
+        return None if array is None else jnp.expand_dims(jnp.moveaxis(array, outer, front), added)
 
     def per_channel(name: str) -> Any:
-        return (
-            None if variables[name] is None else along(name, variables[name], features, x).ravel()
-        )
+        return arranged(along(name, variables[name], features, x))
 
-    weight, bias = per_channel("scale"), per_channel("bias")
     options: dict[str, Any] = {
-        "axis": max(len(before), 1),
+        "axis": max(features, default=x.ndim),
         "epsilon": layer.epsilon,
-        "residual": merge(residual),
+        "residual": arranged(residual),
         "activation": layer.activation,
         "out_dtype": dtype,
     }
     if frozen:
-        mean, var = per_channel("mean"), per_channel("var")
-        return split(api.batch_norm_inference(merge(x), mean, var, weight, bias, **options)), {}
-    if is_shared:
-        options |= {"axis_name": layer.axis_name, "axis_index_groups": layer.axis_index_groups}
-    if mask is None:
-        y, mean, var = api.batch_norm(merge(x), weight, bias, **options)
-    else:  # No public op takes a mask.
-        spec = specs.batch_norm(merge(x), weight, bias, mask=merge(full_mask(mask, x)), **options)
-        y, mean, var = op.run(spec, None)
-    return split(y), {"mean": mean.reshape(feature_shape), "var": var.reshape(feature_shape)}
+        options["statistics"] = per_channel("mean"), per_channel("var")
+    else:
+        options["mask"] = arranged(full_mask(mask, x))
+        if is_shared:
+            options |= {"axis_name": layer.axis_name, "axis_index_groups": layer.axis_index_groups}
+    weight, bias = per_channel("scale"), per_channel("bias")
+    spec = specs.batch_norm(arranged(x), weight, bias, sample_rank=len(outer), **options)
+    # A kernel would need a copy of x in that order, where XLA needs none.
+    results = op.run(spec, resolve(layer.implementation) or ("xla" if outer else None))
+    y, *statistics = (results,) if frozen else results
+    shape, named = [x.shape[a] for a in features], zip(("mean", "var"), statistics, strict=False)
+    return jnp.moveaxis(y.squeeze(added), front, outer), {n: s.reshape(shape) for n, s in named}
 
 
 def running_average(old: jax.Array, new: jax.Array, momentum: float, x: Any) -> jax.Array:
@@ -80,21 +70,3 @@ def running_average(old: jax.Array, new: jax.Array, momentum: float, x: Any) -> 
         return old
     dtype = checks.promote(old, new)
     return momentum * old.astype(dtype) + (1 - momentum) * new.astype(dtype)
-
-
-def _is_cut(array: Any, axes: tuple[int, ...]) -> bool:
-    """Whether an Explicit mesh axis cuts any of them."""
-    return any(jax.typeof(array).sharding.spec[axis] for axis in axes)
-
-
-def _gathered(array: Any, inner_features: tuple[int, ...]) -> Any:
-    """Of axes that become one, only the first can stay cut."""
-    if not _is_cut(array, inner_features):
-        return array
-    warn_once(
-        f"pallasnorm's BatchNorm gathers x along the axes {inner_features}: of several feature "
-        "axes, it can keep only the first one sharded."
-    )
-    sharding = jax.typeof(array).sharding
-    cuts = (None if axis in inner_features else cut for axis, cut in enumerate(sharding.spec))
-    return jax.reshard(array, sharding.update(spec=jax.P(*cuts)))

@@ -97,9 +97,11 @@ def group_norm(
             *arrays, num_groups=num_groups, sample_rank=max(len(samples), 1), **options
         )
         spec = dataclasses.replace(spec, mask=arranged(full_mask(mask, x)), replicas=replicas)
-        y = op.run(spec, None)
+        y = op.run(spec, layer.implementation)
     elif num_groups is None:
-        y = api.instance_norm(*arrays, **options)
+        y = api.instance_norm(*arrays, implementation=layer.implementation, **options)
     else:
-        y = api.group_norm(*arrays, num_groups=num_groups, **options)
+        y = api.group_norm(
+            *arrays, num_groups=num_groups, implementation=layer.implementation, **options
+        )
     return jnp.moveaxis(y.squeeze(added), front, samples)

@@ -42,7 +42,8 @@ def rotary(
     found = [rope_inv_freq(dim, base, scaling, **lengths) for dim in dims]
     inv_freq, scale = jnp.concatenate([inv_freq for inv_freq, _ in found]), found[0][1]
 
-    options = {name: getattr(layer, name) for name in ("rotary_start", "layout", "interleaved")}
+    passed_on = ("rotary_start", "layout", "interleaved", "implementation")
+    options = {name: getattr(layer, name) for name in passed_on}
     if axes is None and not scales and not _is_packed(layer):
         return rope(x, positions, inv_freq, scale=scale, **options)
     cos, sin = rope_tables(
@@ -128,15 +129,16 @@ def _length_of(positions: Any) -> Any:
     return array.max(initial=0) + 1 if known is None else known.max(initial=0).item() + 1
 
 
-def flax_rope(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+def flax_rope(layer: Any, x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     """For an x of shape `(..., seq, dim)`, and half-width tables of its rank."""
     if x.ndim > 4:
         shared = None if len(cos) == 1 else 0
         tables = [table[0] if shared is None else table for table in (cos, sin)]
-        return jax.vmap(flax_rope, (0, shared, shared))(x, *tables)
+        return jax.vmap(functools.partial(flax_rope, layer), (0, shared, shared))(x, *tables)
     if x.ndim == 2:
-        return flax_rope(x[None], cos[None], sin[None])[0]
+        return flax_rope(layer, x[None], cos[None], sin[None])[0]
     options: dict[str, Any] = {"layout": "bhsd", "rotary_dim": x.shape[-1]}
+    options["implementation"] = layer.implementation
     return rope_cached(x, cos, sin, out_dtype=result_dtype(None, x, cos), **options)
 
 

@@ -1,5 +1,6 @@
-"""How Flax's layers read axes, dtypes, variables and masks."""
+"""How Flax's layers read axes, dtypes, variables, masks and arguments."""
 
+import inspect
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -80,5 +81,18 @@ def needs_flax(layer: Any, x: jax.Array, *, has_residual: bool, has_gate: bool =
     }
     for name in filter(added.get, added):
         raise TypeError(f"`{name}` needs real numbers, but x, `dtype` or a variable is complex.")
-    refuse_kernels(x, "they take no complex numbers")
+    refuse_kernels(x, "they take no complex numbers", layer.implementation)
     return True
+
+
+def extends(base: Any) -> Any:
+    """Shows the arguments of Flax's constructor in the signature of one that passes them on."""
+
+    def decorate(init: Any) -> Any:
+        flax = inspect.signature(base.__init__)
+        own = inspect.signature(init).parameters.values()
+        added = [p for p in own if p.kind is p.KEYWORD_ONLY and p.name not in flax.parameters]
+        init.__signature__ = flax.replace(parameters=[*flax.parameters.values(), *added])
+        return init
+
+    return decorate

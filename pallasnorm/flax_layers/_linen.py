@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax.typing import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from pallasnorm._types import Activation, Layout
+from pallasnorm._types import Activation, Implementation, Layout
 from pallasnorm.flax_layers import _apply
 from pallasnorm.flax_layers._apply import ABSENT, Residual
 from pallasnorm.flax_layers._apply_batch_norm import batch_norm, running_average
@@ -53,11 +53,13 @@ class RMSNorm(nn.RMSNorm):
       scale_offset: The factor is `scale_offset + scale`: 1 for Gemma. Unless `scale_init` is given,
         the scale starts at `1 - scale_offset`.
       activation: Of y, as in `pallasnorm.rms_norm`.
+      implementation: As the ops'. See `pallasnorm.use_implementation`.
     """
 
     scale_init: Initializer = _apply.DEFAULT_SCALE_INIT
     scale_offset: float = 0.0
     activation: Activation | None = None
+    implementation: Implementation | None = None
 
     @nn.compact
     def __call__(
@@ -80,6 +82,7 @@ class LayerNorm(nn.LayerNorm):
     scale_init: Initializer = _apply.DEFAULT_SCALE_INIT
     scale_offset: float = 0.0
     activation: Activation | None = None
+    implementation: Implementation | None = None
 
     @nn.compact
     def __call__(
@@ -104,9 +107,11 @@ class BatchNorm(nn.BatchNorm):
 
     Attributes:
       activation: As in `pallasnorm.batch_norm`.
+      implementation: As the ops'. See `pallasnorm.use_implementation`.
     """
 
     activation: Activation | None = None
+    implementation: Implementation | None = None
 
     @nn.compact
     def __call__(
@@ -152,9 +157,11 @@ class GroupNorm(nn.GroupNorm):
 
     Attributes:
       activation: As in `pallasnorm.batch_norm`.
+      implementation: As the ops'. See `pallasnorm.use_implementation`.
     """
 
     activation: Activation | None = None
+    implementation: Implementation | None = None
 
     @nn.compact
     def __call__(
@@ -172,6 +179,7 @@ class InstanceNorm(nn.InstanceNorm):
     """`flax.linen.InstanceNorm` on `pallasnorm.instance_norm`, with `GroupNorm`'s additions."""
 
     activation: Activation | None = None
+    implementation: Implementation | None = None
 
     @nn.compact
     def __call__(
@@ -202,6 +210,7 @@ class AdaLayerNorm(nn.Module):
       kernel_init: Of the Dense layer's kernel.
       num_branches: How many norms the one Dense layer modulates. The later ones' modulators are
         returned last, in the Dense layer's order, with x's rank.
+      implementation: As the ops'. See `pallasnorm.use_implementation`.
     """
 
     epsilon: float = 1e-6
@@ -209,6 +218,7 @@ class AdaLayerNorm(nn.Module):
     param_dtype: DTypeLike = jnp.float32
     kernel_init: Initializer = nn.initializers.zeros
     num_branches: int = 1
+    implementation: Implementation | None = None
 
     _PARTS: ClassVar[int] = 2  # Of the modulation, for each branch.
 
@@ -273,6 +283,7 @@ class RotaryEmbedding(nn.Module):
       epsilon: Of that norm.
       scale_offset: As in `RMSNorm`.
       param_dtype: Of those variables.
+      implementation: As the ops'. See `pallasnorm.use_implementation`.
     """
 
     base: float | None = None
@@ -290,6 +301,7 @@ class RotaryEmbedding(nn.Module):
     epsilon: float = 1e-6
     scale_offset: float = 0.0
     param_dtype: DTypeLike = jnp.float32
+    implementation: Implementation | None = None
 
     @nn.compact
     def __call__(

@@ -9,9 +9,9 @@ from flax import nnx
 from flax.core import freeze
 from jax.typing import ArrayLike, DTypeLike
 
-from pallasnorm._types import Layout
+from pallasnorm._types import Implementation, Layout
 from pallasnorm.flax_layers._apply_rotary import flax_rope, flax_tables, rotary, scale_names
-from pallasnorm.flax_layers._conventions import floating
+from pallasnorm.flax_layers._conventions import extends, floating
 from pallasnorm.ops import _checks as checks
 from pallasnorm.ops._implementation import refuse_kernels
 
@@ -50,6 +50,7 @@ class RotaryEmbedding(nnx.Module):
         epsilon: float = 1e-6,
         scale_offset: float = 0.0,
         param_dtype: DTypeLike = jnp.float32,
+        implementation: Implementation | None = None,
         rngs: nnx.Rngs | None = None,  # As other layers take it. The scales start as constants.
     ) -> None:
         self.base = base
@@ -66,6 +67,7 @@ class RotaryEmbedding(nnx.Module):
         self.qk_norm = qk_norm
         self.epsilon = epsilon
         self.scale_offset = scale_offset
+        self.implementation = implementation
         for name in scale_names(self):
             size, start = checks.integer("head_dim", head_dim), 1 - scale_offset
             setattr(self, name, nnx.Param(jnp.full(size, start, param_dtype)))
@@ -89,15 +91,22 @@ class RoPE(nnx.RoPE):
     `(seq,)`, or has x's axes but the last and broadcasts.
     """
 
+    @extends(nnx.RoPE)
+    def __init__(
+        self, *args: Any, implementation: Implementation | None = None, **fields: Any
+    ) -> None:
+        super().__init__(*args, **fields)
+        self.implementation = implementation
+
     def __call__(self, x: Any, input_positions: Any = None) -> jax.Array:
         x = checks.array("x", x)
         if jnp.iscomplexobj(x):
-            refuse_kernels(x, "they take no complex numbers")
+            refuse_kernels(x, "they take no complex numbers", self.implementation)
             return super().__call__(x, input_positions)
         if x.ndim < 2:
             raise ValueError(f"`x` must have shape (..., seq, dim), but got {x.shape}.")
         if input_positions is not None or self.cached_cos is None or self.cached_sin is None:
-            return flax_rope(floating(x), *flax_tables(self.theta, x, input_positions))
+            return flax_rope(self, floating(x), *flax_tables(self.theta, x, input_positions))
         (rows, pairs), (tokens, dim) = self.cached_cos.shape, x.shape[-2:]
         if tokens > rows or dim != 2 * pairs:
             raise ValueError(
@@ -105,4 +114,4 @@ class RoPE(nnx.RoPE):
                 f"{2 * pairs}` channels, but has shape {x.shape}."
             )
         cached = (table[:tokens] for table in (self.cached_cos, self.cached_sin))
-        return flax_rope(floating(x), *(jax.lax.broadcast_to_rank(t, x.ndim) for t in cached))
+        return flax_rope(self, floating(x), *(jax.lax.broadcast_to_rank(t, x.ndim) for t in cached))

@@ -1,6 +1,5 @@
 """Flax NNX layers on pallasnorm's ops. They behave as the linen layers of the same names."""
 
-import inspect
 from typing import Any
 
 import jax
@@ -10,13 +9,13 @@ from flax.nnx.nn.dtypes import promote_dtype
 from flax.typing import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from pallasnorm._types import Activation
+from pallasnorm._types import Activation, Implementation
 from pallasnorm._warnings import warn_once
 from pallasnorm.flax_layers import _apply
 from pallasnorm.flax_layers._apply import ABSENT, Residual
 from pallasnorm.flax_layers._apply_batch_norm import batch_norm, running_average
 from pallasnorm.flax_layers._apply_group_norm import group_axes, group_norm, instance_axes
-from pallasnorm.flax_layers._conventions import needs_flax, uses_running_average
+from pallasnorm.flax_layers._conventions import extends, needs_flax, uses_running_average
 from pallasnorm.flax_layers._nnx_rotary import RoPE, RotaryEmbedding
 from pallasnorm.ops._checks import array
 
@@ -31,19 +30,6 @@ __all__ = [
     "RoPE",
     "RotaryEmbedding",
 ]
-
-
-def _extends(base: Any) -> Any:
-    """Shows the arguments of Flax's constructor in the signature of one that passes them on."""
-
-    def decorate(init: Any) -> Any:
-        flax = inspect.signature(base.__init__)
-        own = inspect.signature(init).parameters.values()
-        added = [p for p in own if p.kind is p.KEYWORD_ONLY and p.name not in flax.parameters]
-        init.__signature__ = flax.replace(parameters=[*flax.parameters.values(), *added])
-        return init
-
-    return decorate
 
 
 def _input(x: Any) -> jax.Array:
@@ -73,19 +59,21 @@ def _row_norm(
 class RMSNorm(nnx.RMSNorm):
     """`flax.nnx.RMSNorm`, with `scale_offset`, `activation`, `residual=` and `gate=`."""
 
-    @_extends(nnx.RMSNorm)
+    @extends(nnx.RMSNorm)
     def __init__(
         self,
         num_features: int,
         *,
         scale_offset: float = 0.0,
         activation: Activation | None = None,
+        implementation: Implementation | None = None,
         **fields: Any,
     ) -> None:
         fields.setdefault("scale_init", _apply.neutral_scale_init(scale_offset))
         super().__init__(num_features, **fields)
         self.scale_offset = scale_offset
         self.activation = activation
+        self.implementation = implementation
 
     def __call__(
         self,
@@ -109,19 +97,21 @@ class RMSNorm(nnx.RMSNorm):
 class LayerNorm(nnx.LayerNorm):
     """`flax.nnx.LayerNorm`, with `scale_offset`, `activation`, `residual=` and `gate=`."""
 
-    @_extends(nnx.LayerNorm)
+    @extends(nnx.LayerNorm)
     def __init__(
         self,
         num_features: int,
         *,
         scale_offset: float = 0.0,
         activation: Activation | None = None,
+        implementation: Implementation | None = None,
         **fields: Any,
     ) -> None:
         fields.setdefault("scale_init", _apply.neutral_scale_init(scale_offset))
         super().__init__(num_features, **fields)
         self.scale_offset = scale_offset
         self.activation = activation
+        self.implementation = implementation
 
     def __call__(
         self,
@@ -140,12 +130,18 @@ class LayerNorm(nnx.LayerNorm):
 class BatchNorm(nnx.BatchNorm):
     """`flax.nnx.BatchNorm`, with `activation` and `residual=`."""
 
-    @_extends(nnx.BatchNorm)
+    @extends(nnx.BatchNorm)
     def __init__(
-        self, num_features: int, *, activation: Activation | None = None, **fields: Any
+        self,
+        num_features: int,
+        *,
+        activation: Activation | None = None,
+        implementation: Implementation | None = None,
+        **fields: Any,
     ) -> None:
         super().__init__(num_features, **fields)
         self.activation = activation
+        self.implementation = implementation
 
     def __call__(
         self,
@@ -178,10 +174,17 @@ class GroupNorm(nnx.GroupNorm):
     Where `reduction_axes` keep a spatial axis, Flax's two layers disagree. This one is as linen's.
     """
 
-    @_extends(nnx.GroupNorm)
-    def __init__(self, *args: Any, activation: Activation | None = None, **fields: Any) -> None:
+    @extends(nnx.GroupNorm)
+    def __init__(
+        self,
+        *args: Any,
+        activation: Activation | None = None,
+        implementation: Implementation | None = None,
+        **fields: Any,
+    ) -> None:
         super().__init__(*args, **fields)
         self.activation = activation
+        self.implementation = implementation
 
     def __call__(
         self, x: Any, *, mask: jax.Array | None = None, residual: ArrayLike | None = None
@@ -201,12 +204,18 @@ class GroupNorm(nnx.GroupNorm):
 class InstanceNorm(nnx.InstanceNorm):
     """`flax.nnx.InstanceNorm`, with `activation` and `residual=`."""
 
-    @_extends(nnx.InstanceNorm)
+    @extends(nnx.InstanceNorm)
     def __init__(
-        self, num_features: int, *, activation: Activation | None = None, **fields: Any
+        self,
+        num_features: int,
+        *,
+        activation: Activation | None = None,
+        implementation: Implementation | None = None,
+        **fields: Any,
     ) -> None:
         super().__init__(num_features, **fields)
         self.activation = activation
+        self.implementation = implementation
 
     def __call__(
         self, x: Any, *, mask: jax.Array | None = None, residual: ArrayLike | None = None
@@ -233,11 +242,13 @@ class AdaLayerNorm(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = nnx.initializers.zeros,
         num_branches: int = 1,
+        implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.epsilon = epsilon
         self.dtype = dtype
         self.num_branches = num_branches
+        self.implementation = implementation
         self.modulation = nnx.Linear(
             conditioning_features or num_features,
             _apply.modulation_parts(self._PARTS, num_branches) * num_features,

@@ -2,7 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
+
+from jax import lax
+from jax.extend.core import jaxpr_as_fun
 
 from pallasnorm._warnings import fall_back, warn_once
 from pallasnorm.fusion._arguments import trace
@@ -10,7 +13,8 @@ from pallasnorm.fusion._evaluate import Evaluator
 from pallasnorm.fusion._report import Report, sites_of
 from pallasnorm.fusion._rewrite import Rewriter
 from pallasnorm.ops._family import listener
-from pallasnorm.ops._implementation import may_run_on_gpu, resolve, why_not_imported
+from pallasnorm.ops._implementation import has_gpu, may_run_on_gpu, resolve, why_not_imported
+from pallasnorm.transforms._operation import why_symbolic
 
 
 def fuse[**P, R](fun: Callable[P, R]) -> Callable[P, R]:
@@ -38,7 +42,15 @@ def fuse[**P, R](fun: Callable[P, R]) -> Callable[P, R]:
             return fun(*args, **kwargs)
         with listener(listener.value or "fuse"):
             traced = trace(fun, args, kwargs)
+        as_written = jaxpr_as_fun(traced.jaxpr)
+        if reason := why_symbolic(v.aval for e in traced.jaxpr.eqns for v in e.outvars + e.invars):
+            if has_gpu() and not explains:
+                fall_back(None, reason)
+            return cast(R, traced.finish(as_written(*traced.inputs)))
         on_gpu = explains or all(map(may_run_on_gpu, traced.inputs[:1] or [None]))
+        # With no GPU here, only the lowering knows. An outer `fuse` asks it for both of them.
+        is_undecided = not (explains or has_gpu() or resolve(None))
+        on_gpu &= not (is_undecided and listener.value == "fuse")
         rewriter = Rewriter(resolve(None), on_gpu, explains)
         program = rewriter.rewrite(traced.jaxpr, {})
         if not explains and (not rewriter.found or rewriter.is_differentiated):
@@ -49,8 +61,10 @@ def fuse[**P, R](fun: Callable[P, R]) -> Callable[P, R]:
                 "`jax.jit(jax.grad(pallasnorm.fuse(loss)))`. `pallasnorm.explain` lists what it "
                 "left, and why."
             )
-        result: R = traced.finish(Evaluator().run(program, *traced.inputs))
-        return result
+        run: Callable[..., Any] = functools.partial(Evaluator().run, program)
+        if is_undecided and rewriter.has_gained:
+            run = functools.partial(lax.platform_dependent, cuda=run, default=as_written)
+        return cast(R, traced.finish(run(*traced.inputs)))
 
     return fused
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallasnorm._cuts import MeshAxes, mesh_axes
 from pallasnorm._types import Implementation
 from pallasnorm.fusion._algebra import Polynomial
 from pallasnorm.fusion._graph import Node, Value
@@ -119,7 +120,9 @@ class Match:
             lambda a: x if a is self.spec.inputs.x else compute(a, beside_x)
         )
         spec = dataclasses.replace(self.spec, inputs=inputs)
-        results = self.family.call(spec, self.implementation, self.absorbed, self.saved_bytes)
+        results = self.family.call(
+            spec, self.implementation, self.absorbed, self.saved_bytes, may_gather=self.is_direct
+        )
         arrays = [results.y, *(pick(results) for pick in self.others.values())]
         return list(map(_with_type_of, [self.y, *self.others], arrays))
 
@@ -133,10 +136,10 @@ def as_polynomial(operand: Operand) -> Polynomial:
     return Polynomial.of(View.whole(operand)) if isinstance(operand, Value) else operand
 
 
-def cuts(value: Value) -> tuple[Any, ...]:
-    """The Explicit mesh axes on each of its axes."""
-    spec = tuple(value.aval.sharding.spec)
-    return spec + (None,) * (len(value.shape) - len(spec))
+def cuts(value: Value) -> list[MeshAxes]:
+    """The Explicit mesh axes that cut each of its axes. One of size 1 cuts nothing."""
+    mesh, found = value.aval.sharding.mesh, mesh_axes(value.aval.sharding.spec, len(value.shape))
+    return [tuple(name for name in names if mesh.shape[name] > 1) for names in found]
 
 
 def _with_type_of(value: Value, array: jax.Array) -> jax.Array:

@@ -73,6 +73,7 @@ class Rewriter:
       on_gpu: Whether the program may run on one.
       explains: Whether to leave a note on each site that stays as it is.
       found: How many sites it has recognised, whether or not it has replaced them.
+      has_gained: Whether it has replaced any that a kernel would run.
       is_differentiated: Whether a backward pass has kept it from replacing one.
     """
 
@@ -80,6 +81,7 @@ class Rewriter:
     on_gpu: bool
     explains: bool
     found: int = 0
+    has_gained: bool = False
     is_differentiated: bool = False
     _programs: dict[Any, Program] = dataclasses.field(default_factory=dict)
 
@@ -114,6 +116,7 @@ class Rewriter:
             is_useful = not (self._why_idle(match) or self._why_unsupported(match))
             if is_useful and graph.fits(node := match.node(), match.interior):
                 graph.replace(node)
+                self.has_gained = True
                 for value in node.outputs:
                     program.notes.pop(value, None)
         # An add saves more in the norm that follows it, so the one before it comes second.
@@ -165,6 +168,7 @@ class Rewriter:
         self.found += 1
         if match.is_direct or not (reason := reason or self._why_idle(match)):
             program.graph.replace(node)
+            self.has_gained |= not self._why_idle(match)
             match = dataclasses.replace(match, interior=frozenset([node]))
         elif self.explains:
             spec = match.abstract_spec()

@@ -36,7 +36,7 @@ def match(norm: Normalisation) -> Match | None:
         epsilon=checks.epsilon(norm.epsilon, x.dtype),
         y_dtype=norm.y.dtype,
     )
-    spec = Spec(options, Inputs(x=x), axes, replicas=norm.replicas, splits_rows=True)
+    spec = Spec(options, Inputs(x=x), axes, replicas=norm.replicas)
     return Match(
         family=FAMILY,
         spec=_with_affine(spec, norm.weight, norm.bias),

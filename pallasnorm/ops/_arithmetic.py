@@ -35,7 +35,14 @@ class Average:
 
     def __call__[T](self, values: T) -> T:
         """`values` is an array, or several that share one collective."""
-        means: T = jax.tree.map(lambda x: x.mean(self.axes, keepdims=True, where=self.mask), values)
+        if (mask := self.mask) is not None and self.replicas is not None:
+            # Each device may keep another number of values, or none.
+            over_all = dataclasses.replace(self, mask=None)
+            kept = jax.tree.map(lambda x: jnp.where(mask, x, 0), values)
+            totals, share = over_all((kept, mask.astype(jax.tree.leaves(kept)[0].dtype)))
+            weighted: T = jax.tree.map(lambda total: total / share, totals)
+            return weighted
+        means: T = jax.tree.map(lambda x: jnp.mean(x, self.axes, keepdims=True, where=mask), values)
         return means if self.replicas is None else self.replicas.mean(means)
 
     def count(self, x: jax.Array) -> int:

@@ -67,14 +67,6 @@ def on_mesh_of(x: jax.Array, operand: jax.Array) -> jax.Array:
     return moved
 
 
-def devices_along(x: jax.Array, axis: int) -> int:
-    """Into how many parts Explicit mesh axes cut an axis of x."""
-    sharding = jax.typeof(x).sharding
-    return int(
-        math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[axis]))
-    )
-
-
 def gathered(x: jax.Array, axis: int) -> jax.Array:
     """x, with an axis that no Explicit mesh axis cuts."""
     sharding = jax.typeof(x).sharding

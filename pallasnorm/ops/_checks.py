@@ -33,7 +33,16 @@ def array(name: str, value: Any) -> jax.Array:
     value = _unwrapped(value)
     if not isinstance(value, jax.Array | np.ndarray | np.generic):
         raise TypeError(f"`{name}` must be a JAX or NumPy array, but got {type(value).__name__}.")
-    return value if isinstance(value, jax.Array) else jnp.asarray(value)
+    return _not_reduced(value) if isinstance(value, jax.Array) else jnp.asarray(value)
+
+
+def _not_reduced(x: jax.Array) -> jax.Array:
+    """JAX refuses to mix `reduced` axes with sharded ones. The gradient still returns unreduced."""
+    sharding = jax.typeof(x).sharding
+    if not sharding.spec.reduced:
+        return x
+    plain: jax.Array = jax.reshard(x, sharding.update(spec=jax.P(*sharding.spec.partitions)))
+    return plain
 
 
 def float_array(name: str, value: Any) -> jax.Array:

@@ -1,6 +1,7 @@
 """Runs a checked call of any family, and leaves a note on it for `fuse` and `explain`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -39,6 +40,7 @@ class Family:
         implementation: Implementation | None,
         absorbed: tuple[str, ...] = (),
         saved_bytes: int = 0,
+        may_gather: bool = True,
     ) -> Any:
         """The record of results. `fuse` passes what it has taken into the call, for the note."""
         name = resolve(implementation)
@@ -47,7 +49,8 @@ class Family:
             own = dataclasses.replace(spec, inputs=inputs)
             if listener.value == "explain":  # Nothing will run, so nothing may warn or raise.
                 return self.compute(own, None)
-            return self.compute(own, choose(name, inputs.x, lambda t: self.why_unsupported(own, t)))
+            why_unsupported = functools.partial(self.why_unsupported, own)
+            return self.compute(own, choose(name, inputs.x, why_unsupported, may_gather=may_gather))
 
         if listener.value is None:
             return compute(spec.inputs)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,10 +15,12 @@ from pallasnorm._warnings import fall_back
 from pallasnorm.kernels import _target
 from pallasnorm.kernels._target import Target
 from pallasnorm.ops import _checks as checks
-from pallasnorm.transforms._operation import Run
+from pallasnorm.transforms._operation import Run, why_symbolic
 
 KNOWN_JAX = "0.11.2 to 0.12.2"
 """The versions on which the kernels are known to lower."""
+
+VARIABLE = "PALLASNORM_IMPLEMENTATION"
 
 _NAMES: tuple[Implementation | None, ...] = (None, "pallas", "interpret", "xla")
 _default = jax.make_user_context(None)
@@ -45,9 +48,10 @@ def use_implementation(name: Implementation | None) -> contextlib.AbstractContex
 
     Args:
       name: One of
-        `None`: the kernels on an NVIDIA GPU and the reference elsewhere. An x of up to 65536
-          elements uses the reference too, which is quicker to launch. A GPU call that the kernels
-          cannot take warns once, and uses the reference.
+        `None`: what the environment variable `PALLASNORM_IMPLEMENTATION` says, if it is set.
+          Otherwise the kernels on an NVIDIA GPU and the reference elsewhere. A small x uses the
+          reference too, which is quicker to launch, and so does one that a kernel would have to
+          gather. A GPU call that the kernels cannot take warns once, and uses the reference.
         `"pallas"`: the kernels, or an error that says why not.
         `"interpret"`: the kernel bodies in Pallas's GPU interpreter, on the CPU; or that error.
         `"xla"`: the reference.
@@ -58,26 +62,34 @@ def use_implementation(name: Implementation | None) -> contextlib.AbstractContex
 
 
 def resolve(implementation: Implementation | None) -> Implementation | None:
-    """An op's `implementation`, or else that of `use_implementation`."""
-    return checks.choice("implementation", implementation, _NAMES) or _default.value
+    """An op's `implementation`, or else that of `use_implementation`, or else the environment's."""
+    name: Implementation | None = checks.choice("implementation", implementation, _NAMES)
+    name = name or _default.value
+    given: Any = os.environ.get(VARIABLE) or None
+    return name or checks.choice(VARIABLE, given, _NAMES)
 
 
 def choose(
     implementation: Implementation | None,
     x: jax.Array,
     why_unsupported: Callable[[Target], str | None],
+    *,
+    may_gather: bool = True,
 ) -> Run | None:
     """Returns what runs an `Operation` on the kernels, or `None` if the reference is to run.
 
-    `why_unsupported` checks the limits that neither `vmap` nor sharding can change.
+    `why_unsupported` checks the limits that neither `vmap` nor sharding can change. `None` never
+    gathers x for a kernel, and without `may_gather` no implementation does.
     """
     name = resolve(implementation)
     if name == "xla" or (name is None and not _import_errors and not may_run_on_gpu(x)):
         return None
     if (reason := why_no_kernel(name, x, why_unsupported)) is not None:
-        fall_back(name, reason)
+        if name is not None or _import_errors or has_gpu():
+            fall_back(name, reason)
         return None
-    return functools.partial(_apply.apply, target=_target_of(name), or_reference=name is None)
+    modes: Any = {"or_reference": name is None, "may_gather": may_gather and name is not None}
+    return functools.partial(_apply.apply, target=_target_of(name), **modes)
 
 
 def why_no_kernel(
@@ -88,6 +100,7 @@ def why_no_kernel(
     return (
         why_not_imported()
         or target.why_unsupported()
+        or why_symbolic([x])
         or why_unsupported(target)
         or _partition.why_unsupported(x)
     )
@@ -102,12 +115,17 @@ def why_not_imported() -> str | None:
     )
 
 
+def has_gpu() -> bool:
+    return _local_gpu() is not None
+
+
 def may_run_on_gpu(x: Any) -> bool:
-    """Inside `jit`, x's device is not known yet, and the last word is with the lowering."""
-    if _local_gpu() is None:
-        return False
+    """Inside `jit`, the last word is with the lowering, which may be for another host's GPU."""
     value = x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
-    return not (isinstance(value, jax.Array) and all(d.platform == "cpu" for d in value.devices()))
+    if value is None:
+        return True
+    on_cpu = isinstance(value, jax.Array) and all(d.platform == "cpu" for d in value.devices())
+    return has_gpu() and not on_cpu
 
 
 def _target_of(name: Implementation | None) -> Target:
@@ -116,9 +134,9 @@ def _target_of(name: Implementation | None) -> Target:
     return _target.H100 if (gpu := _local_gpu()) is None else Target.of(gpu)
 
 
-def refuse_kernels(x: jax.Array, reason: str) -> None:
+def refuse_kernels(x: jax.Array, reason: str, implementation: Implementation | None) -> None:
     """For a layer's call that only the reference can take: warns or raises as `choose` does."""
-    choose(None, x, lambda _: reason)
+    choose(implementation, x, lambda _: reason)
 
 
 def why_not_float64(inputs: Operands[jax.Array], y_dtype: np.dtype) -> str | None:
@@ -132,6 +150,9 @@ def why_not_float64(inputs: Operands[jax.Array], y_dtype: np.dtype) -> str | Non
 @functools.cache
 def _local_gpu() -> Any:
     try:
-        return jax.local_devices(backend="cuda")[0]
+        cards = jax.local_devices(backend="cuda")
     except RuntimeError:
         return None
+    if len({card.device_kind for card in cards}) > 1 and not _import_errors:
+        _apply.tell_cards_apart()
+    return cards[0]

@@ -6,10 +6,12 @@ from typing import Any
 import jax
 from jax.interpreters import ad, batching, mlir
 
+from pallasnorm import _compat
 from pallasnorm._operands import Operands
 from pallasnorm.kernels._target import Target
 from pallasnorm.transforms import _autodiff, _batching, _bind, _partition
 from pallasnorm.transforms._call import Call
+from pallasnorm.transforms._forward_mode import jvp_p
 from pallasnorm.transforms._operation import Operation
 from pallasnorm.transforms._primitive import kernel_p
 
@@ -21,6 +23,12 @@ mlir.register_lowering(kernel_p, functools.partial(_partition.lower, on_cuda=Tru
 mlir.register_lowering(kernel_p, functools.partial(_partition.lower, on_cuda=False))
 
 
+def tell_cards_apart() -> None:
+    """On a host with several kinds of card, a lowering must know the device that it is for."""
+    _compat.lowers_with_devices(kernel_p)
+    _compat.lowers_with_devices(jvp_p)
+
+
 # Under `jit` the rules are traced once for each shape, in eager code too.
 @functools.partial(jax.jit, static_argnums=0)
 def pallasnorm_op(call: Call, *inputs: jax.Array) -> list[jax.Array]:
@@ -30,7 +38,13 @@ def pallasnorm_op(call: Call, *inputs: jax.Array) -> list[jax.Array]:
 
 
 def apply[I: Operands[Any], O: Operands[Any]](
-    operation: Operation[I, O], inputs: I, wanted: O, *, target: Target, or_reference: bool
+    operation: Operation[I, O],
+    inputs: I,
+    wanted: O,
+    *,
+    target: Target,
+    or_reference: bool,
+    may_gather: bool,
 ) -> O:
     """Gives an array for each `Result` in `wanted`."""
     call = Call(
@@ -39,6 +53,7 @@ def apply[I: Operands[Any], O: Operands[Any]](
         wanted=wanted,
         target=target,
         or_reference=or_reference,
+        may_gather=may_gather,
     )
     results: O = call.name_results(pallasnorm_op(call, *inputs.values()))
     return results

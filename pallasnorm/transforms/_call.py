@@ -24,6 +24,7 @@ class Call:
       inputs: The names of the arrays that the call takes, in order.
       wanted: The results that it gives, in the order of their fields.
       or_reference: Whether the reference may run instead, as under `implementation=None`.
+      may_gather: Whether it gathers what its kernel needs whole, or runs the reference there.
       fused_backward: Whether a derivative may use the fused backward and tangent kernels.
     """
 
@@ -32,6 +33,7 @@ class Call:
     wanted: Operands[Result]
     target: Target
     or_reference: bool
+    may_gather: bool
     fused_backward: bool = True
 
     def __repr__(self) -> str:
@@ -44,6 +46,10 @@ class Call:
         ]
         arguments, results = ", ".join([*self.inputs, *settings]), ", ".join(self.wanted.named())
         return f"{self.operation.name}({arguments}) -> {results}"
+
+    def describe(self) -> str:
+        """Every field, in words that are the same in each process."""
+        return repr([getattr(self, field.name) for field in dataclasses.fields(self)])
 
     @property
     def differentiable(self) -> Differentiable[Any, Any, Any, Any]:

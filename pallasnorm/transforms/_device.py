@@ -36,9 +36,8 @@ def run(
             'another kind of device. Pass `None` to use the reference there, or `"interpret"` to '
             "run the kernels in the interpreter."
         )
-    card = device if hasattr(device, "compute_capability") else None
-    if card is not None and not call.target.interpret:
-        call = call.replace(target=Target.of(card))
+    card = device if _is_card(device) else None
+    call = call.replace(target=target_for(call, device))
     if not _limits.admit(call, inputs):
         return call.reference(*inputs)
     if call.target.interpret:
@@ -46,6 +45,15 @@ def run(
         interpret = functools.partial(_interpret, call)
         return list(callback(interpret, call.result_shapes(inputs), *inputs))
     return list(_launch_p.bind(*inputs, call=call, card=card))
+
+
+def target_for(call: Call, device: Any) -> Target:
+    """Tracing could only guess the card."""
+    return Target.of(device) if _is_card(device) and not call.target.interpret else call.target
+
+
+def _is_card(device: Any) -> bool:
+    return hasattr(device, "compute_capability")
 
 
 def _lower_for_card(context: Any, *values: Any, call: Call, card: Any) -> Any:

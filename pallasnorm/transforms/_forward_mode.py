@@ -40,7 +40,7 @@ class _Jvp:
     moving: tuple[int, ...]
     used: tuple[bool, ...] = dataclasses.field(repr=False)
 
-    def split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], ByPosition]:
+    def split[T](self, operands: Sequence[T]) -> tuple[Sequence[T], dict[int, T]]:
         count = len(self.call.inputs)
         return operands[:count], dict(zip(self.moving, operands[count:], strict=True))
 
@@ -51,7 +51,7 @@ class _Jvp:
 def with_tangents(call: Call, primals: Sequence[jax.Array], moving: ByPosition) -> Any:
     count = len(call.wanted.values())
     jvp = _Jvp(call, tuple(moving), (True,) * 2 * count)
-    found = _jvp_p.bind(*primals, *moving.values(), jvp=jvp)
+    found = jvp_p.bind(*primals, *moving.values(), jvp=jvp)
     return found[:count], found[count:]
 
 
@@ -65,7 +65,7 @@ def _together(*operands: jax.Array, jvp: _Jvp, shares_launch: bool = True) -> li
     if operation is None:
         return jvp.pick(bind(call, primals), reference_tangents(call, primals, moving))
 
-    inputs_type, results_type = map(type, operation.axes())
+    inputs_type, results_type = (type(labels) for labels in operation.axes())
     dots = {call.inputs[i] + DOT: tangent for i, tangent in moving.items()}
     inputs = inputs_type(**call.name_inputs(primals).named(), **dots)
     every = results | {name + DOT: result for name, result in results.items()}
@@ -110,7 +110,7 @@ def _batch(operands: Sequence[jax.Array], axes: Sequence[Any], *, jvp: _Jvp) -> 
     if all((primal_axes[i] is None) == (axis is None) for i, axis in tangent_axes.items()):
         call, folded, position = _batching.folded(jvp.call, primals, primal_axes)
         tangents = [_batching.at(moving[i], axis, position) for i, axis in tangent_axes.items()]
-        found = _jvp_p.bind(*folded, *tangents, jvp=dataclasses.replace(jvp, call=call))
+        found = jvp_p.bind(*folded, *tangents, jvp=dataclasses.replace(jvp, call=call))
         return found, [position] * len(found)
     # In `jacfwd` only the tangents are mapped, and the results must stay unmapped.
     is_mapped, count = any(axis is not None for axis in primal_axes), len(jvp.used) // 2
@@ -119,13 +119,12 @@ def _batch(operands: Sequence[jax.Array], axes: Sequence[Any], *, jvp: _Jvp) -> 
     return mapped(*operands), result_axes
 
 
-_jvp_p = Primitive("pallasnorm_jvp")
-_jvp_p.multiple_results = True
-_jvp_p.def_impl(_together)
-_jvp_p.def_abstract_eval(_result_types)
-mlir.register_lowering(_jvp_p, mlir.lower_fun(_together))
-ad.primitive_jvps[_jvp_p] = jvp_by(_apart)
-batching.primitive_batchers[_jvp_p] = _batch
-_compat.lowers_with_devices(_jvp_p)
-_compat.register_dce_rule(_jvp_p, _drop_unused_results)
-_compat.partially_evaluates_as(_jvp_p, _linearised)
+jvp_p = Primitive("pallasnorm_jvp")
+jvp_p.multiple_results = True
+jvp_p.def_impl(_together)
+jvp_p.def_abstract_eval(_result_types)
+mlir.register_lowering(jvp_p, mlir.lower_fun(_together))
+ad.primitive_jvps[jvp_p] = jvp_by(_apart)
+batching.primitive_batchers[jvp_p] = _batch
+_compat.register_dce_rule(jvp_p, _drop_unused_results)
+_compat.partially_evaluates_as(jvp_p, _linearised)

@@ -6,6 +6,7 @@ from typing import Any
 from pallasnorm._warnings import fall_back
 from pallasnorm.kernels._target import MAX_COUNT
 from pallasnorm.transforms._call import Call
+from pallasnorm.transforms._operation import why_symbolic
 
 
 def admit(call: Call, inputs: Sequence[Any]) -> bool:
@@ -18,6 +19,8 @@ def admit(call: Call, inputs: Sequence[Any]) -> bool:
 
 
 def _why_unsupported(call: Call, inputs: Any) -> str | None:
+    if reason := why_symbolic(inputs.values()):
+        return reason
     for what, count in call.operation.counts(inputs).items():
         if count > MAX_COUNT:
             return (

@@ -34,6 +34,14 @@ class Result:
 FLOAT32 = Result(np.dtype(np.float32))
 
 
+def why_symbolic(arrays: Iterable[Any]) -> str | None:
+    """`jax.export` can trace with sizes that are not known."""
+    for shape in (getattr(x, "shape", ()) for x in arrays):
+        if any(map(jax.export.is_symbolic_dim, shape)):
+            return f"they are built for fixed sizes, but got the symbolic shape {shape}"
+    return None
+
+
 class Run(Protocol):
     """Runs an operation, and gives the results that are wanted."""
 
@@ -100,7 +108,7 @@ class Operation[I: Operands[Any], O: Operands[Any]](abc.ABC):
     # Sharding. By default, each device can work on its own part of any axis.
 
     def needs_whole(self, label: Label) -> bool:
-        """Whether the kernel needs all of an axis. It is gathered, unless `reduces_across` it."""
+        """Whether the kernel needs all of an axis. Then it cannot take a part of it."""
         return False
 
     def reduces_across(self, label: Label) -> bool:

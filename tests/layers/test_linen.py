@@ -121,15 +121,31 @@ def test_a_checkpoint_moves_both_ways(name):
 @pytest.mark.parametrize("name", HANDLED_FIELDS)
 def test_masks_and_axis_names(name):
     def apply(layer):
+        """Each member keeps as many values, or Flax would weigh them wrongly."""
         variables = trained(layer.clone(axis_name=None).init(jax.random.key(0), X[0]))
         return jax.vmap(
-            lambda x, m: layer.apply(variables, x, mask=m, mutable=True)[0], axis_name="i"
-        )(X, MASK)
+            lambda x: layer.apply(variables, x, mask=MASK[0], mutable=True)[0], axis_name="i"
+        )(X)
 
     ours, theirs = pair(name, axis_name="i")
     assert_trees_close(apply(ours), apply(theirs))
     with pallasnorm.use_implementation("interpret"), pytest.raises(ValueError, match="`mask`"):
         ours.clone(axis_name=None).init(jax.random.key(0), X, mask=MASK)
+
+
+@pytest.mark.parametrize(("kept", "mean"), [([[1, 1], [1, 0]], 1), ([[0, 0], [1, 0]], 3)])
+def test_a_mask_across_devices_weighs_each_value_alike(kept, mean):
+    layer = flax_layers.BatchNorm(False, momentum=0, axis_name="i")
+    x, mask = np.float32([[0, 0], [3, 99]])[..., None], np.array(kept, bool)[..., None]
+    variables = layer.init(jax.random.key(0), x[0])
+
+    def apply(x, mask):
+        y, state = layer.apply(variables, x, mask=mask, mutable=["batch_stats"])
+        return y, state["batch_stats"]["mean"]
+
+    y, means = jax.pmap(apply, "i", devices=jax.devices("cpu")[:2])(x, mask)
+    np.testing.assert_allclose(means, mean, rtol=1e-6)
+    assert np.isfinite(y).all()
 
 
 def test_scale_offset():
@@ -225,14 +241,15 @@ def test_bad_fields(layer, error, message):
         layer.init(jax.random.key(0), X[..., :7])
 
 
-@pytest.mark.usefixtures("fresh_warnings")
-def test_a_sharded_inner_feature_axis_is_gathered_with_a_warning():
+def test_a_sharded_inner_feature_axis_stays_sharded():
     ours, theirs = pair("BatchNorm", axis=(1, 2))
     variables = trained(theirs.init(jax.random.key(0), X))
     mesh = jax.make_mesh((2, 2), ("batch", "features"), devices=jax.devices("cpu")[:4])
     with jax.set_mesh(mesh), pallasnorm.use_implementation("interpret"):
         x = jax.device_put(X, jax.P("batch", None, "features"))
-        with pytest.warns(UserWarning, match="gathers x along the axes"):
-            results = jax.jit(lambda x: ours.apply(variables, x, mutable=["batch_stats"]))(x)
+        apply = jax.jit(lambda x: ours.apply(variables, x, mutable=["batch_stats"]))
+        results, text = apply(x), apply.lower(x).compile().as_text()
+    assert "all-gather" not in text
+    assert "all-to-all" not in text
     assert results[0].sharding.is_equivalent_to(x.sharding, x.ndim)
     assert_trees_close(results, theirs.apply(variables, X, mutable=["batch_stats"]))

@@ -29,7 +29,8 @@ def test_arguments(name):
     ours, theirs = (
         inspect.signature(getattr(m, name).__init__).parameters for m in (flax_layers.nnx, nnx)
     )
-    shared = [p for name, p in ours.items() if name not in ("activation", "scale_offset")]
+    added = "activation", "scale_offset", "implementation"
+    shared = [p for name, p in ours.items() if name not in added]
     assert shared == list(theirs.values())
 
 

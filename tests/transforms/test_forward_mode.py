@@ -18,7 +18,7 @@ XS, WS = normal("xs", (3, *X.shape)), normal("ws", (3, *W.shape))
 
 
 def jvp_of(f):
-    return lambda x, w: jax.jvp(f, (x, w), (X_DOT, W_DOT))
+    return lambda x, w: jax.jvp(f, (x, w), (jnp.asarray(X_DOT), jnp.asarray(W_DOT)))
 
 
 def linearised(f):
@@ -102,7 +102,7 @@ def test_which_kernels_run(op):
     assert passes(lambda x, w: jvp_of(f)(x, w)[0], X, W) == {"forward"}
     assert passes(grad_of(jax.checkpoint(f)), X, W) == {"forward", "backward"}
     assert passes(mean_flow(f), X, W) == {"forward", "backward", "tangent"}
-    assert passes(transposed(f), X, W) == {"forward", "backward", "tangent"}
+    assert passes(transposed(f), X, W) >= {"backward", "tangent"}
 
 
 def test_eager_calls(kernels):

@@ -30,15 +30,15 @@ def placed(mesh, *pairs):
     return [jax.device_put(array, NamedSharding(mesh, spec)) for array, spec in pairs]
 
 
-def collectives(compiled):
-    """The name and the number of elements of each collective's result."""
+def collectives(compiled, total=max):
+    """The name and the number of elements of each collective's largest result."""
     pattern = (
-        r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+        r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-done)?\("
     )
     return [
         (
             name,
-            max(
+            total(
                 math.prod(map(int, re.findall(r"\d+", d))) for d in re.findall(r"\[(.*?)\]", types)
             ),
         )
@@ -217,12 +217,6 @@ def test_the_reference_takes_sharded_weights_too(op):
     with jax.set_mesh(mesh):
         results = step(*placed(mesh, (X, ACTIVATIONS), (W, FSDP)))
     assert_trees_close(results, step(X, W))
-
-
-def test_an_inner_normalised_axis_on_an_explicit_mesh_is_refused():
-    [x] = placed(mesh_of("explicit"), (X, P(None, None, None, "heads")))
-    with pytest.raises(ValueError, match="cuts an inner one"):
-        pallasnorm.rms_norm(x, axis=(2, 3), implementation="pallas")
 
 
 @pytest.mark.oldest_jax

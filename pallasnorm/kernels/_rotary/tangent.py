@@ -9,6 +9,7 @@ for each tile of heads:
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 from jax import lax
@@ -59,7 +60,7 @@ def _problems(options: Options, inputs: _Inputs, wanted: TangentResults[Shape]) 
     return problems
 
 
-def _reads[T](options: Options, inputs: TangentInputs[T], wanted: TangentResults[T]) -> list[T]:
+def _reads[T](options: Options, inputs: TangentInputs[T], wanted: TangentResults[Any]) -> list[T]:
     """x comes first and its tangent last. A rotation is linear, so its tangent needs no x."""
     if inputs.x_dot is None or wanted.y_dot is None:
         return [inputs.x]

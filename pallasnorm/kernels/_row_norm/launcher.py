@@ -11,7 +11,7 @@ from pallasnorm.kernels._common import axes
 from pallasnorm.kernels._common import launch as common
 from pallasnorm.kernels._common.pipeline import stage_buffers
 from pallasnorm.kernels._common.warpgroup import Warpgroup
-from pallasnorm.kernels._row_norm import config as contiguous_rules
+from pallasnorm.kernels._row_norm import contiguous_config as contiguous_rules
 from pallasnorm.kernels._row_norm import strided_config as strided_rules
 from pallasnorm.kernels._row_norm.config import Config
 from pallasnorm.kernels._row_norm.iterator import Block, TileIterator
@@ -24,12 +24,14 @@ def merged[I: Operands[Any], O: Operands[Any]](
     options: Options, inputs: I, wanted: O
 ) -> tuple[I, O]:
     """As `(*leading, width)`, or as `(*leading, width, inner)` where the rows are strided."""
-    last = 2 if options.block else max(options.inner_rank, 1)
+    kept = options.width_rank + options.inner_rank
 
     def merge_last(x: Any) -> Any:
-        return axes.reshape(x, (*x.shape[:-last], math.prod(x.shape[-last:])))
+        last = x.shape[-kept:]
+        runs = last[: options.width_rank], last[options.width_rank :]
+        return axes.reshape(x, (*x.shape[:-kept], *(math.prod(run) for run in runs if run)))
 
-    inputs, wanted = axes.merge_leading(inputs, wanted, kept=last + bool(options.inner_rank))
+    inputs, wanted = axes.merge_leading(inputs, wanted, kept=kept)
     return inputs.map(merge_last), wanted.map(merge_last)
 
 

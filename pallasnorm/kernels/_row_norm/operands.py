@@ -49,7 +49,8 @@ class Options:
       h_dtype: What h is rounded to and returned in, or `None` where it is neither.
       bounds: Set where y is quantised, with the input `out_scale` as its factor.
       scaling: Set where y is quantised by scales that the kernel finds.
-      inner_rank: How many axes of a kernel's arrays come after the normalised one.
+      width_rank: Over how many axes of a kernel's arrays a row lies. A mesh may cut any of them.
+      inner_rank: How many axes come after those.
     """
 
     centred: bool
@@ -64,6 +65,7 @@ class Options:
     bounds: tuple[float, float] | None = None
     rounding: Rounding = "half_even"
     scaling: Scaling | None = None
+    width_rank: int = 1
     inner_rank: int = 0
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from pallasnorm._cuts import MeshAxes, cuts, devices_along
 from pallasnorm._warnings import warn_once
 from pallasnorm.kernels._channel_norm.operands import WORD
 from pallasnorm.ops._channel_norm.spec import Spec
@@ -33,18 +34,16 @@ def keeps_signs(spec: Spec) -> bool:
         return False
     # Auto mesh axes may yet cut the channels, and each device should then get whole words.
     multiple = WORD * math.gcd(jax.device_count(), 8)
-    is_cut = any(_cut(array, axis) for array in spec.inputs.values())
+    is_cut = any(devices_along(array, axis) > 1 for array in spec.inputs.values())
     return x.nbytes >= _SIGNS_FROM_BYTES and x.shape[axis] % multiple == 0 and not is_cut
 
 
 def merged(array: jax.Array, spec: Spec) -> jax.Array:
     """A result of a split call, with its channels on one axis and sharded as x's are."""
     axis, shape = spec.channel_axis, array.shape
-    cuts = _cuts(array)
-    cuts[axis : axis + 2] = [_cut(spec.inputs.x, axis)]
-    return _reshaped(
-        array, (*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]), cuts
-    )
+    own = cuts(array)
+    own[axis : axis + 2] = [cuts(spec.inputs.x)[axis]]
+    return _reshaped(array, (*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]), own)
 
 
 def _split(spec: Spec, inner: Any, size: int) -> Spec:
@@ -52,45 +51,32 @@ def _split(spec: Spec, inner: Any, size: int) -> Spec:
     count = spec.inputs.x.shape[axis] // size
 
     def split(array: jax.Array) -> jax.Array:
-        cuts = _cuts(array)
-        cuts[axis : axis + 1] = _split_cut(array, axis, count)
-        return _reshaped(array, (*array.shape[:axis], count, size, *array.shape[axis + 1 :]), cuts)
+        own = cuts(array)
+        own[axis : axis + 1] = _split_cut(array, axis, count)
+        return _reshaped(array, (*array.shape[:axis], count, size, *array.shape[axis + 1 :]), own)
 
     options = dataclasses.replace(spec.options, rank=spec.options.rank + 1, inner=inner)
     mask = None if spec.mask is None else split(spec.mask)
     return dataclasses.replace(spec, options=options, inputs=spec.inputs.map(split), mask=mask)
 
 
-def _split_cut(array: jax.Array, axis: int, groups: int) -> list[Any]:
+def _split_cut(array: jax.Array, axis: int, groups: int) -> list[MeshAxes]:
     """The Explicit mesh axes on the groups, and those on a group's channels."""
-    cut, mesh = _cut(array, axis), jax.typeof(array).sharding.mesh
-    names = () if cut is None else cut if isinstance(cut, tuple) else (cut,)
-    devices = math.prod(mesh.shape[name] for name in names)
+    names, devices = cuts(array)[axis], devices_along(array, axis)
     if groups % devices == 0:
-        return [cut, None]
+        return [names, ()]
     if groups == 1:
-        return [None, cut]
+        return [(), names]
     warn_once(
         f"pallasnorm gathers a group norm's channels over the mesh axes {names}: their {devices} "
         f"devices cannot each take a whole number of the {groups} groups."
     )
-    return [None, None]
+    return [(), ()]
 
 
-def _cuts(array: jax.Array) -> list[Any]:
-    spec = jax.typeof(array).sharding.spec
-    return [*spec, *[None] * (array.ndim - len(spec))]
-
-
-def _cut(array: jax.Array, axis: int) -> Any:
-    return _cuts(array)[axis]
-
-
-def _reshaped(array: jax.Array, shape: tuple[int, ...], cuts: list[Any]) -> jax.Array:
-    sharding = jax.typeof(array).sharding
-    if not any([*cuts, *sharding.spec]):
+def _reshaped(array: jax.Array, shape: tuple[int, ...], spec: list[MeshAxes]) -> jax.Array:
+    if not any([*spec, *cuts(array)]):
         return array.reshape(shape)
-    reshaped: jax.Array = jax.lax.reshape(
-        array, shape, out_sharding=sharding.update(spec=jax.P(*cuts))
-    )
+    sharding = jax.typeof(array).sharding.update(spec=jax.P(*spec))
+    reshaped: jax.Array = jax.lax.reshape(array, shape, out_sharding=sharding)
     return reshaped

@@ -63,20 +63,30 @@ def batch_norm(
     axis_name: Any = None,
     axis_index_groups: Any = None,
     mask: jax.Array | None = None,
+    sample_rank: int | None = None,
 ) -> Spec:
-    """In inference, `statistics` holds the mean and the variance."""
+    """In inference, `statistics` holds the mean and the variance.
+
+    A layer passes `sample_rank`, for leading axes that are kept apart, and operands of x's rank.
+    """
     x, axis = _with_channels(x, axis)
+
+    def per_channel(name: str, value: Any) -> jax.Array:
+        if sample_rank is None:
+            return _per_channel(name, value, x, axis)
+        return _per_sample_and_channel(name, value, x, axis, sample_rank)
+
     inputs = Inputs(
         x=x,
         residual=checks.residual(residual, x),
-        mean=None if statistics is None else _per_channel("mean", statistics[0], x, axis),
-        var=None if statistics is None else _per_channel("var", statistics[1], x, axis),
-        weight=None if weight is None else _per_channel("weight", weight, x, axis),
-        bias=None if bias is None else _per_channel("bias", bias, x, axis),
+        mean=None if statistics is None else per_channel("mean", statistics[0]),
+        var=None if statistics is None else per_channel("var", statistics[1]),
+        weight=None if weight is None else per_channel("weight", weight),
+        bias=None if bias is None else per_channel("bias", bias),
     )
     options = Options(
-        rank=x.ndim,
-        axis=axis,
+        rank=x.ndim - (sample_rank or 0),
+        axis=axis - (sample_rank or 0),
         training=statistics is None,
         epsilon=checks.epsilon(epsilon, x.dtype),
         activation=checks.activation(activation),

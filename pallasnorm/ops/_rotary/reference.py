@@ -40,9 +40,15 @@ def backward(options: Options, inputs: BackwardInputs[jax.Array]) -> Gradients[j
     found = [s.as_packed(_backward(s.options, s.of(inputs))) for s in sections(options)]
     if options.packing is None:
         return found[0]
-    parts: list[Any] = [gradients.x for gradients in found]
-    d_x = jnp.concatenate(parts, options.head_axis(inputs.d_y.ndim))
-    return functools.reduce(operator.or_, [*found, Gradients(x=d_x)])
+    # Where devices share the heads, XLA moves half as much for a sum of pads as for a concatenate.
+    axis, d_x = options.head_axis(inputs.d_y.ndim), []
+    for section, gradients in zip(sections(options), found, strict=True):
+        assert section.heads is not None
+        assert gradients.x is not None
+        widths = [(0, 0)] * inputs.d_y.ndim
+        widths[axis] = section.heads.start, options.packing.heads - section.heads.stop
+        d_x.append(jnp.pad(gradients.x, widths))
+    return functools.reduce(operator.or_, [*found, Gradients(x=sum(d_x[1:], d_x[0]))])
 
 
 def _forward(options: Options, inputs: Inputs[jax.Array]) -> Results[jax.Array]:

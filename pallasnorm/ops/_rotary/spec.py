@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from pallasnorm._cuts import devices_along
 from pallasnorm._types import Layout
 from pallasnorm.kernels._rotary.operands import Inputs, Options, Packing, Shared, varying
 from pallasnorm.ops import _checks as checks
-from pallasnorm.ops._broadcasting import devices_along, gathered, modulator, on_mesh_of
+from pallasnorm.ops._broadcasting import gathered, modulator, on_mesh_of
 from pallasnorm.ops._rotary import mistakes
 from pallasnorm.ops._rotary import positions as position_checks
 

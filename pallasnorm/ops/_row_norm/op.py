@@ -3,14 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pallasnorm._operands import Operands, Shape, broadcast_shape
-from pallasnorm._replicas import ReplicaGroup
 from pallasnorm._types import Implementation, Quantized, Stats
 from pallasnorm.kernels._common.axes import reshape
 from pallasnorm.kernels._row_norm import operands
@@ -74,9 +73,10 @@ def _compute(spec: Spec, kernels: Run | None) -> Results[jax.Array]:
         average = Average(spec.axes, spec.mask, spec.replicas)
         results = reference.forward(options, spec.inputs, average).only(wanted)
     else:
-        own = dataclasses.replace(options, inner_rank=_inner_rank(spec))
+        width_rank = 2 if options.block else len(spec.axes)
+        own = dataclasses.replace(options, width_rank=width_rank, inner_rank=_inner_rank(spec))
         rows = spec.inputs.map(lambda array: _as_rows(array, spec, own))
-        results = kernels(_Forward(own, splits_rows=spec.splits_rows), rows, wanted)
+        results = kernels(_Forward(own), rows, wanted)
 
     def with_axes(*sizes: int) -> tuple[int, ...]:
         return (*x.shape[:first], *sizes, *x.shape[end:])
@@ -97,8 +97,6 @@ def _why_unsupported(spec: Spec, target: Target) -> str | None:
         return "they take no `axis_name` for a row's statistics"
     if end - first != len(spec.axes):
         return f"they normalise adjacent axes, but `axis` is {spec.axes}"
-    if any(tuple(jax.typeof(x).sharding.spec)[first + 1 : end]):
-        return "they merge the normalised axes, but a mesh axis cuts an inner one"
     options = dataclasses.replace(spec.options, inner_rank=_inner_rank(spec))
     return why_not_float64(spec.inputs, options.y_dtype) or operands.why_unsupported(
         options, math.prod(x.shape[first:end]), target
@@ -140,17 +138,16 @@ def _as_rows(array: jax.Array, spec: Spec, options: Options) -> jax.Array:
     if tuple(shape) != array.shape:
         # Widened first, so that its gradient is summed over the new copies in float32.
         array = jnp.broadcast_to(array.astype(jnp.float32), shape)
-    width = [math.prod(shape[first:end])]
+    width = shape[first:end]
     if options.block:
-        width = [1, 1] if width == [1] else [width[0] // options.block, options.block]
+        size = math.prod(width)
+        width = [1, 1] if size == 1 else [size // options.block, options.block]
     return array.reshape(*shape[:first], *width, *shape[end:][: options.inner_rank])
 
 
 @dataclasses.dataclass(frozen=True)
 class _RowOperation[I: Operands[Any], O: Operands[Any]](Operation[I, O]):
     options: Options
-    replicas: ReplicaGroup | None = None
-    splits_rows: bool = False
 
     def counts(self, inputs: I) -> dict[str, int]:
         return {"rows": self.elements(inputs) // max(self._width(inputs), 1)}
@@ -159,26 +156,19 @@ class _RowOperation[I: Operands[Any], O: Operands[Any]](Operation[I, O]):
         return operands.why_unsupported(self.options, self._width(inputs), target)
 
     def needs_whole(self, label: Label) -> bool:
-        return label in ("width", "block")
-
-    def reduces_across(self, label: Label) -> bool:
-        return self.splits_rows and label == "width"
-
-    def across(self, replicas: ReplicaGroup) -> Self:
-        return dataclasses.replace(self, replicas=replicas)
+        return str(label).startswith("width")
 
     @property
     def _average(self) -> Average:
-        axes = (-2, -1) if self.options.block else (-1 - self.options.inner_rank,)
-        return Average(axes, replicas=self.replicas)
+        end = -self.options.inner_rank
+        return Average(tuple(range(end - self.options.width_rank, end)))
 
     def _width(self, inputs: I) -> int:
         return math.prod(broadcast_shape(inputs)[axis] for axis in self._average.axes)
 
-    def _labels(self, width: Label = "width", block: Label = "block") -> Labels:
-        """With blocks of quantised values, `width` counts those."""
-        inner = (f"inner_{axis}" for axis in range(self.options.inner_rank))
-        return (width, block) if self.options.block else (width, *inner)
+    def _labels(self, *, per_row: bool = False) -> Labels:
+        width = (None if per_row else f"width_{axis}" for axis in range(self.options.width_rank))
+        return *width, *(f"inner_{axis}" for axis in range(self.options.inner_rank))
 
 
 class _Forward(
@@ -190,8 +180,8 @@ class _Forward(
         return f"{self.options.name}_forward"
 
     def axes(self) -> tuple[Inputs[Labels], Results[Labels]]:
-        row, per_row = self._labels(), self._labels(None, None)
-        scales = self._labels(block=None) if self.options.block else per_row
+        row, per_row = self._labels(), self._labels(per_row=True)
+        scales = (row[0], None) if self.options.block else per_row
         return Inputs.filled(row), Results.filled(per_row) | Results(y=row, h=row, scales=scales)
 
     def launch(
@@ -205,14 +195,11 @@ class _Forward(
     def reference(self, inputs: Inputs[jax.Array]) -> Results[jax.Array]:
         return reference.forward(self.options, inputs, self._average)
 
-    def with_collectives(self, inputs: Inputs[Any], wanted: Any, run: Run) -> Results[jax.Array]:
-        return self.reference(inputs)
-
     def backward(self) -> "_Backward":
-        return _Backward(self.options, splits_rows=self.splits_rows)
+        return _Backward(self.options)
 
     def tangent(self) -> "_Tangent":
-        return _Tangent(self.options, splits_rows=self.splits_rows)
+        return _Tangent(self.options)
 
     @property
     def has_backward(self) -> bool:
@@ -271,8 +258,7 @@ class _Tangent(_RowOperation[TangentInputs[Any], TangentResults[Any]]):
         return forward.configs(self.options, inputs, wanted, target)
 
     def reference(self, inputs: TangentInputs[jax.Array]) -> TangentResults[jax.Array]:
-        primal = _Forward(self.options, self.replicas).reference
-        return with_tangents(primal, inputs, Inputs, TangentResults)
+        return with_tangents(_Forward(self.options).reference, inputs, Inputs, TangentResults)
 
 
 class _Backward(_RowOperation[BackwardInputs[Any], Gradients[Any]]):
@@ -299,9 +285,4 @@ class _Backward(_RowOperation[BackwardInputs[Any], Gradients[Any]]):
 
     def reference(self, inputs: BackwardInputs[jax.Array]) -> Gradients[jax.Array]:
         inputs = reference.with_fresh_statistics(self.options, inputs, self._average)
-        return reference.backward(self.options, inputs, self._average)
-
-    def with_collectives(
-        self, inputs: BackwardInputs[jax.Array], wanted: Any, run: Run
-    ) -> Gradients[jax.Array]:
         return reference.backward(self.options, inputs, self._average)

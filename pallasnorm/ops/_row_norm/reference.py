@@ -111,11 +111,14 @@ def backward(
 def with_fresh_statistics(
     options: Options, inputs: BackwardInputs[jax.Array], average: Average
 ) -> BackwardInputs[jax.Array]:
-    """Found again, so that a second derivative sees how they depend on the saved arrays."""
+    """Found again for a second derivative alone, which must see how they depend on h."""
     h, branch = _h_and_branch(options, widen(inputs, options.y_dtype))
     mean, rstd = _statistics(options, h, average)
     branch_rstd = _statistics(options, branch, average)[1] if options.is_sandwich else None
-    return dataclasses.replace(inputs, mean=mean, rstd=rstd, branch_rstd=branch_rstd)
+    fresh = {"mean": mean, "rstd": rstd, "branch_rstd": branch_rstd}
+    saved = {name: x for name, x in inputs.named().items() if name in fresh}
+    tied = {name: _with_gradient_of(fresh[name], (x,))[0] for name, x in saved.items()}
+    return dataclasses.replace(inputs, **tied)
 
 
 def _h_and_branch(options: Options, values: BackwardInputs[jax.Array]) -> tuple[jax.Array, Any]:
@@ -213,4 +216,4 @@ def _with_gradient_of(exact: jax.Array, rounded: tuple[jax.Array, ...]) -> tuple
 @_with_gradient_of.defjvp
 def _(primals: Any, tangents: Any) -> Any:
     rounded = _with_gradient_of(*primals)
-    return rounded, tuple(tangents[0].astype(x.dtype) for x in rounded)
+    return rounded, tuple(jnp.broadcast_to(tangents[0], x.shape).astype(x.dtype) for x in rounded)

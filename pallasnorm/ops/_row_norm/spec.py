@@ -22,7 +22,6 @@ class Spec:
     Attributes:
       mask: A layer's, of the values that count in the statistics.
       replicas: A layer's named axes, which share the statistics.
-      splits_rows: Whether rows that a mesh cuts run on the reference, and are not gathered.
       group_size: From `fuse`: the last axis holds several rows of this width, side by side.
     """
 
@@ -32,7 +31,6 @@ class Spec:
     return_stats: bool = False
     mask: jax.Array | None = None
     replicas: ReplicaGroup | None = None
-    splits_rows: bool = False
     group_size: int | None = None
 
     @property

@@ -1,0 +1,100 @@
+"""Programs that are lowered on one host or in one process, and run on another."""
+
+import os
+import subprocess
+import sys
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+from jax.experimental import serialize_executable
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import pallasnorm
+from tests.support import h100
+from tests.support.checks import BF16, assert_trees_close, kernel_calls, normal
+from tests.transforms.ops import W, X, grad_of
+from tests.transforms.test_sharding import KINDS, mesh_of
+from tests.transforms.test_traffic import compiled_step
+
+pytestmark = pytest.mark.oldest_jax
+
+LARGE = jax.ShapeDtypeStruct((8192, 1024), BF16), jax.ShapeDtypeStruct((1024,), BF16)
+
+
+def flax_norm(x, w):
+    return nn.RMSNorm().apply({"params": {"scale": w}}, x)
+
+
+@pytest.mark.parametrize("function", [pallasnorm.rms_norm, pallasnorm.fuse(flax_norm)])
+def test_a_host_with_no_gpu_lowers_the_kernels_for_one(function):
+    names = h100.kernel_names(grad_of(function), *LARGE)
+    assert {"rms_norm_forward", "rms_norm_backward"} <= set(names)
+    assert kernel_calls(h100.compile_for_one(grad_of(function), *LARGE)) == 3
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a host with no GPU")
+def test_on_that_host_fuse_still_runs_the_users_own_equations():
+    x, w = (normal("array", own.shape, BF16) for own in LARGE)
+    twice = pallasnorm.fuse(pallasnorm.fuse(flax_norm))
+    ours, theirs = (jax.jit(grad_of(f))(x, w) for f in (twice, flax_norm))
+    assert jax.tree.all(jax.tree.map(np.array_equal, ours, theirs))
+    assert str(jax.make_jaxpr(twice)(x, w)).count("pallasnorm_kernel") == 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_an_abstract_mesh(kind, platform):
+    mesh = AbstractMesh((8,), ("batch",), (KINDS[kind],))
+    x, w = (
+        a.update(sharding=NamedSharding(mesh, s))
+        for a, s in zip(LARGE, (P("batch"), P()), strict=True)
+    )
+    traced = jax.jit(grad_of(pallasnorm.rms_norm)).trace(x, w)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert ("mosaic_gpu" in text or "CustomSPMDPartitioning" in text) == (platform == "cuda")
+
+
+@pytest.mark.filterwarnings("ignore:.*symbolic shape")
+@pytest.mark.parametrize("function", [pallasnorm.rms_norm, pallasnorm.fuse(flax_norm)])
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_symbolic_batch(function, mapped):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 4, 2, 8"), X.dtype)
+    step = jax.jit(grad_of(jax.vmap(function, (0, None)) if mapped else function))
+    exported = jax.export.export(step, platforms=["cpu", "cuda"])(x, W)
+    assert_trees_close(exported.call(X, W), grad_of(flax_norm)(X, W))
+
+
+def test_auto_axes_can_be_serialised():
+    step = compiled_step(pallasnorm.rms_norm, mesh_of("auto", h100.devices()), P("batch"))
+    assert kernel_calls(step) == 3
+    assert b"mosaic_gpu" in serialize_executable.serialize(step)[0]
+
+
+IN_A_NEW_PROCESS = """
+import functools, sys, jax, pallasnorm
+from tests.support import h100
+from tests.support.checks import kernel_calls
+from tests.transforms.test_traffic import P, mesh_of
+
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+sharding = jax.NamedSharding(mesh_of("auto", h100.devices()), P("batch"))
+x = jax.ShapeDtypeStruct((256, 512), "float32", sharding=sharding)
+for epsilon in map(float, sys.argv[2:]):
+    function = functools.partial(pallasnorm.rms_norm, epsilon=epsilon, implementation="pallas")
+    assert kernel_calls(jax.jit(function).lower(x).compile()) == 1
+"""
+
+
+def test_auto_axes_have_one_cache_key_for_each_program(tmp_path):
+    def entries_after(*epsilons):
+        command = [sys.executable, "-c", IN_A_NEW_PROCESS, tmp_path, *epsilons]
+        subprocess.run(command, check=True, env=os.environ | {"PYTHONHASHSEED": "random"})
+        return len(list(tmp_path.glob("jit_*")))
+
+    h100.devices()
+    assert entries_after("1e-6") == 1
+    assert entries_after("1e-5", "1e-6") == 2
