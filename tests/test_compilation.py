@@ -187,6 +187,15 @@ def test_common_shapes_do_not_spill(case, tmp_path, monkeypatch):
     assert set(re.findall(r"(\d+) bytes spill stores", reports)) == {"0"}
 
 
+@pytest.mark.parametrize("case", ["rms 4096", "rms 8192", "layer 768", "layer 4096", "qk norm"])
+def test_their_tangents_do_not_spill(case, tmp_path, monkeypatch):
+    function, *arguments = COMMON[case]
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+    h100.compile_for_one(functools.partial(jax.jvp, function), arguments, arguments)
+    [report] = tmp_path.glob("*.ptxas")
+    assert " 0 bytes spill stores" in report.read_text()
+
+
 def test_our_named_barriers_are_not_mosaics(tmp_path, monkeypatch):
     """Mosaic GPU's are 1 + the warpgroup. Forward a row group is a block, and backward a part."""
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))

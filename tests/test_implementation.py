@@ -111,6 +111,20 @@ def test_the_default_leaves_small_inputs_to_xla(pretend_gpu):
         assert len(names(jax.vmap(pallasnorm.rms_norm), 17, 4096)) == 2
 
 
+def test_with_no_derivative_the_default_waits_for_millions_of_elements():
+    def runs(function, *shape):
+        return bool(h100.kernel_names(function, jax.ShapeDtypeStruct(shape, "bfloat16")))
+
+    def rotate(x):
+        return pallasnorm.rope(x, np.arange(x.shape[1]), X[0, :64])
+
+    assert [runs(pallasnorm.rms_norm, rows, 4096) for rows in (2048, 2049)] == [False, True]
+    assert [runs(rotate, 1, rows, 32, 128) for rows in (2048, 2049)] == [False, True]
+    # XLA takes several launches for these.
+    assert runs(lambda x: pallasnorm.group_norm(x, num_groups=32), 1, 17, 4096)
+    assert runs(lambda x: pallasnorm.rms_norm(x, quantize=DynamicQuantize()), 17, 4096)
+
+
 def test_small_fused_adds_compile_to_the_launches_and_buffers_of_plain_jax():
     def launched_types(add_norm):
         def layers(x, h, matrix):
@@ -190,4 +204,4 @@ def test_a_layers_field_beats_the_default(name):
 
 @pytest.mark.gpu
 def test_the_default_on_a_gpu_is_the_kernels():
-    assert kernel_calls(jax.jit(pallasnorm.rms_norm).lower(X).compile()) == 1
+    assert kernel_calls(jax.jit(h100.with_gradients(pallasnorm.rms_norm)).lower(X).compile()) == 2

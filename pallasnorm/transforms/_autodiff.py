@@ -33,7 +33,7 @@ def transpose(cotangents: Sequence[Any], *inputs: Any, call: Call) -> list[Any]:
     used = nonzero(cotangents)
 
     def run(*inputs: jax.Array) -> list[jax.Array]:
-        results = bind(call, inputs) if call.fused_backward else by_reference(call, *inputs)
+        results = by_reference(call, *inputs) if call.is_derived else bind(call, inputs)
         return [results[i] for i in used]
 
     _, pull = jax.vjp(of_some(run, inputs, linear), *map(ad.zeros_like_aval, linear.values()))

@@ -25,7 +25,8 @@ class Call:
       wanted: The results that it gives, in the order of their fields.
       or_reference: Whether the reference may run instead, as under `implementation=None`.
       may_gather: Whether it gathers what its kernel needs whole, or runs the reference there.
-      fused_backward: Whether a derivative may use the fused backward and tangent kernels.
+      is_derived: Whether it serves another call, as the passes of a derivative do. Its own
+        derivative is then the reference's.
     """
 
     operation: Operation[Any, Any]
@@ -34,7 +35,7 @@ class Call:
     target: Target
     or_reference: bool
     may_gather: bool
-    fused_backward: bool = True
+    is_derived: bool = False
 
     def __repr__(self) -> str:
         """As in `rms_norm_forward(x, weight, epsilon=1e-06, ...) -> y`, for a jaxpr."""
@@ -64,7 +65,7 @@ class Call:
     ) -> Any:
         """Runs another operation that serves this call, on the same target."""
         names = tuple(inputs.named())
-        call = self.replace(operation=operation, inputs=names, wanted=wanted, fused_backward=False)
+        call = self.replace(operation=operation, inputs=names, wanted=wanted, is_derived=True)
         return call.name_results(runner(call, inputs.values()))
 
     def name_inputs(self, values: Sequence[Any]) -> Any:

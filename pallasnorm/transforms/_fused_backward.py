@@ -29,7 +29,7 @@ def _gradients_type(call: Call) -> type[Operands[Any]]:
 
 def covered(call: Call) -> list[int]:
     """The positions of the inputs that the fused passes have derivatives for."""
-    is_fused = call.fused_backward and call.differentiable.has_backward
+    is_fused = not call.is_derived and call.differentiable.has_backward
     names = _gradients_type(call).names() if is_fused else []
     return [i for i, name in enumerate(call.inputs) if name in names]
 

@@ -14,8 +14,10 @@ from pallasnorm._replicas import ReplicaGroup
 from pallasnorm.kernels._target import Target
 
 # XLA puts its own kernels straight into a CUDA graph and ours in as custom calls, which cost more
-# to launch. A decoding step, whose arrays are this small, is 13% faster on the reference.
+# to launch. That pays above the first size where one of ours replaces several of XLA's, as in
+# training. One for one, a program that is bound by its host takes 20% longer up to the second.
 SMALL_ELEMENTS = 1 << 16
+SMALL_ELEMENTS_ONE_FOR_ONE = 1 << 23
 
 type Label = int | str | None
 """Names an axis: an int for a batch axis, a str for an operation's own, `None` for size 1."""
@@ -104,6 +106,11 @@ class Operation[I: Operands[Any], O: Operands[Any]](abc.ABC):
     def elements(self, inputs: I) -> int:
         """The size of x, by which a call counts as small."""
         return math.prod(broadcast_shape(inputs))
+
+    @property
+    def saves_launches(self) -> bool:
+        """Whether XLA would take more launches for it, even with no derivative."""
+        return True
 
     # Sharding. By default, each device can work on its own part of any axis.
 

@@ -14,7 +14,11 @@ from pallasnorm.transforms import _device
 from pallasnorm.transforms._auto_axes import over_auto_axes
 from pallasnorm.transforms._bind import mesh_of
 from pallasnorm.transforms._call import Call, Runner
-from pallasnorm.transforms._operation import SMALL_ELEMENTS, why_symbolic
+from pallasnorm.transforms._operation import (
+    SMALL_ELEMENTS,
+    SMALL_ELEMENTS_ONE_FOR_ONE,
+    why_symbolic,
+)
 from pallasnorm.transforms._placement import Placement
 from pallasnorm.transforms._shares import on_each_device
 
@@ -53,7 +57,9 @@ def _pays(call: Call, types: Sequence[Any]) -> bool:
     if reason := why_symbolic(types):  # `vmap` has added it.
         fall_back(None, reason)
         return False
-    return call.operation.elements(call.name_inputs(types)) > SMALL_ELEMENTS
+    saves_launches = call.is_derived or call.operation.saves_launches
+    small = SMALL_ELEMENTS if saves_launches else SMALL_ELEMENTS_ONE_FOR_ONE
+    return call.operation.elements(call.name_inputs(types)) > small
 
 
 def _over_explicit_axes(call: Call, placement: Placement, run: Runner, *inputs: jax.Array) -> Any:

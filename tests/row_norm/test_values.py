@@ -213,6 +213,13 @@ def test_widths(width, op, dtype, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("width", [72, 1002, 4104, 16384, 32768])
+def test_widths_with_no_gradient_to_sum(width, monkeypatch):
+    monkeypatch.setattr(config, "_LARGE_BYTES", 0)
+    check("layer_norm", operands((7_000_000 // width + 3, width), BF16), "pallas")
+
+
+@pytest.mark.gpu
 def test_rows_too_wide_for_shared_memory():
     shape = (45, 65536)
     check("ada_layer_norm_zero", operands(shape, scale=shape, shift=shape, gate=shape), "pallas")

@@ -59,6 +59,19 @@ def choose_forward(options: Options, inputs: Inputs[jax.Array], target: Target) 
     return block_for_each_tile(base, inputs, target, prefetches=is_large(inputs.x) and streamed < 3)
 
 
+def choose_tangent(options: Options, inputs: Inputs[jax.Array], target: Target) -> Config:
+    """The forward kernel's row group, so that y has the same bits, but with twice the registers."""
+    base = _forward_row_groups(options, inputs, target)[0]
+    registers = base.warpgroups * (_FIXED_REGISTERS + 4.5 * base.tile.elements)
+    if _is_odd(inputs) or 2 * registers <= SM_REGISTERS:
+        return choose_forward(options, inputs, target)
+    # A block that has an SM to itself gains 12% from a loop, if it can hold the weights.
+    loop = _forward_loop(base, inputs, target, blocks_an_sm=1)
+    if loop.reloads:
+        return block_for_each_tile(base, inputs, target, prefetches=is_large(inputs.x))
+    return loop
+
+
 def forward_candidates(
     options: Options, inputs: Inputs[jax.Array], target: Target
 ) -> Iterator[Config]:
@@ -217,15 +230,13 @@ def backward_candidates(
         )
 
     loops = sorted(configs(), key=cost)
-    if sums:
+    # With no sum to carry, as for frozen weights, a block for each tile is 3 to 8% faster.
+    base = min(_row_groups(width, dtypes, target), key=lambda config: _cost(config, options, width))
+    _, spilled, _ = cost(base := dataclasses.replace(base, axis=axis))
+    if sums or spilled or live > 4 or base.tile.vector * itemsize == 2:
         return loops
-    bases = sorted(_row_groups(width, dtypes, target), key=lambda c: _cost(c, options, width))
-    alone = [
-        block_for_each_tile(dataclasses.replace(b, axis=axis), inputs, target, prefetches=p)
-        for b in bases[:4]
-        for p in (True, False)
-    ]
-    return [loops[0], *alone]
+    prefetches = is_large(inputs.d_y) and sum(x.shape[axis] > 1 for x in full_width) < 3
+    return [block_for_each_tile(base, inputs, target, prefetches=prefetches), *loops]
 
 
 def _cycles(

@@ -43,7 +43,7 @@ def width_last(options: Options, record: Operands[Any]) -> Any:
 
 
 def rules(options: Options) -> Any:
-    """The module with `choose_forward`, `forward_candidates` and `backward_candidates`."""
+    """The module with the functions `choose_*` and `*_candidates` for this layout."""
     return strided_rules if options.inner_rank else contiguous_rules
 
 

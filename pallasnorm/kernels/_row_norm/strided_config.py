@@ -85,6 +85,9 @@ def choose_forward(options: Options, inputs: Inputs[Shape], target: Target) -> C
     return _alone(_forward_strips(options, inputs, target)[0], inputs, inputs.x, target)
 
 
+choose_tangent = choose_forward
+
+
 def forward_candidates(options: Options, inputs: Inputs[Shape], target: Target) -> Iterator[Config]:
     """A loop is 5 to 15% slower here, so there is none."""
     for strip in _forward_strips(options, inputs, target):

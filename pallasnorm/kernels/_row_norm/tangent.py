@@ -60,7 +60,7 @@ def tangent(
         block.loop(on_tile, None)
 
     inputs, outputs = merged(options, inputs, wanted)
-    config = config or rules(options).choose_forward(options, width_last(options, inputs), target)
+    config = config or rules(options).choose_tangent(options, width_last(options, inputs), target)
     name, rounds = f"{options.name}_tangent", 1 + (_BRANCH if options.is_sandwich else _NORM)
     computed = launch(kernel, options, inputs, outputs, config, target, name=name, rounds=rounds)
     return reshape_like(wanted, computed)

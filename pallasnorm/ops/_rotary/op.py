@@ -123,6 +123,7 @@ class _Forward(
     Differentiable[Inputs[Any], Results[Any], Saved[Any], Gradients[Any]],
 ):
     name = "rotary_forward"
+    saves_launches = False
 
     def axes(self) -> tuple[Inputs[Labels], Results[Labels]]:
         return Inputs(x=self._x_axes, **self._shared_axes().named()), self._result_axes()

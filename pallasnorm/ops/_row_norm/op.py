@@ -195,6 +195,10 @@ class _Forward(
     def reference(self, inputs: Inputs[jax.Array]) -> Results[jax.Array]:
         return reference.forward(self.options, inputs, self._average)
 
+    @property
+    def saves_launches(self) -> bool:
+        return self.options.inner_rank > 0 or self.options.is_quantised
+
     def backward(self) -> "_Backward":
         return _Backward(self.options)
 
