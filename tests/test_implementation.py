@@ -121,6 +121,7 @@ def test_with_no_derivative_the_default_waits_for_millions_of_elements():
     assert [runs(pallasnorm.rms_norm, rows, 4096) for rows in (2048, 2049)] == [False, True]
     assert [runs(rotate, 1, rows, 32, 128) for rows in (2048, 2049)] == [False, True]
     # XLA takes several launches for these.
+    assert runs(pallasnorm.layer_norm, 17, 4096)
     assert runs(lambda x: pallasnorm.group_norm(x, num_groups=32), 1, 17, 4096)
     assert runs(lambda x: pallasnorm.rms_norm(x, quantize=DynamicQuantize()), 17, 4096)
 

@@ -94,16 +94,9 @@ def moments(
     return estimate + error, jnp.where(variance < 0, 0, variance)
 
 
-@jax.custom_jvp
 def rsqrt(x: jax.Array) -> jax.Array:
-    """`lax.rsqrt`, whose own derivative forms `x ** -1.5` and so underflows from 1e25 on."""
-    return lax.rsqrt(x)
-
-
-@rsqrt.defjvp
-def _(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    y = rsqrt(*primals)
-    return y, tangents[0] * y * y * (-0.5 * y)
+    """The derivative of `lax.rsqrt` forms `x ** -1.5`, and so underflows from 1e25 on."""
+    return 1 / lax.sqrt(x)
 
 
 def widen[R: Operands[Any]](inputs: R, y_dtype: np.dtype) -> R:

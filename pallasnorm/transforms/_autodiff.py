@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.experimental import jet
 from jax.interpreters import ad
 
 from pallasnorm.transforms._bind import bind, by_reference
@@ -39,6 +40,10 @@ def transpose(cotangents: Sequence[Any], *inputs: Any, call: Call) -> list[Any]:
     _, pull = jax.vjp(of_some(run, inputs, linear), *map(ad.zeros_like_aval, linear.values()))
     found = dict(zip(linear, pull(list(used.values())), strict=True))
     return [found.get(i) for i in range(len(inputs))]
+
+
+def taylor(primals: Sequence[jax.Array], series: Sequence[Any], *, call: Call) -> Any:
+    return jet.jet(functools.partial(by_reference, call), primals, series, factorial_scaled=False)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

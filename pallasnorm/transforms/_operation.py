@@ -109,7 +109,7 @@ class Operation[I: Operands[Any], O: Operands[Any]](abc.ABC):
 
     @property
     def saves_launches(self) -> bool:
-        """Whether XLA would take more launches for it, even with no derivative."""
+        """Whether XLA takes several launches for it, even with no derivative."""
         return True
 
     # Sharding. By default, each device can work on its own part of any axis.

@@ -48,6 +48,9 @@ def lower(context: Any, *values: Any, call: Call, on_cuda: bool) -> Any:
         function = functools.partial(on_each_device, call, Placement({}, {}), run)
     elif mesh_of(types).explicit_axes:
         function = functools.partial(_over_explicit_axes, call, placement, run)
+    elif call.or_reference and context.module_context.lowering_parameters.for_export:
+        fall_back(None, "they cannot be exported under Auto mesh axes, only under Explicit ones")
+        function = call.reference
     else:
         function = functools.partial(over_auto_axes, call, on_cuda)
     return mlir.lower_fun(function)(context, *values)

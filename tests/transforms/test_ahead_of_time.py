@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 
 import flax.linen as nn
 import jax
@@ -65,6 +66,19 @@ def test_a_symbolic_batch(function, mapped):
     step = jax.jit(grad_of(jax.vmap(function, (0, None)) if mapped else function))
     exported = jax.export.export(step, platforms=["cpu", "cuda"])(x, W)
     assert_trees_close(exported.call(X, W), grad_of(flax_norm)(X, W))
+
+
+@pytest.mark.parametrize("kind", [None, *KINDS])
+def test_export(kind, fresh_warnings):
+    x, w = LARGE
+    if kind:
+        x = x.update(sharding=NamedSharding(mesh_of(kind), P("batch")))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        step = jax.export.export(jax.jit(grad_of(pallasnorm.rms_norm)), platforms=["cuda"])(x, w)
+    assert ("mosaic_gpu" in step.mlir_module()) == (kind != "auto")
+    assert ["cannot be exported" in str(each.message) for each in caught] == [True] * (
+        kind == "auto"
+    )
 
 
 def test_auto_axes_can_be_serialised():

@@ -4,8 +4,10 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import jet
 
 import pallasnorm
 from tests.support.checks import assert_trees_close, kernel_calls, normal, run
@@ -111,6 +113,18 @@ def test_eager_calls(kernels):
         assert_trees_close(transform(OPS["layer_norm"](kernels))(X, W), expected)
     with jax.disable_jit():
         assert_trees_close(linearised(OPS["layer_norm"](kernels))(X, W), expected)
+
+
+@pytest.mark.oldest_jax
+@pytest.mark.parametrize("op", ["layer_norm", "rms_norm_rope", "batch_norm", "group_norm"])
+def test_taylor_mode_equals_nested_jvps(op):
+    def series(x):
+        return jet.jet(lambda x: OPS[op]("interpret")(x, W), [x], [[X_DOT, np.zeros_like(X)]])[1]
+
+    def slope(x):
+        return jax.jvp(lambda x: OPS[op]("xla")(x, W), [x], [X_DOT])[1]
+
+    assert_trees_close(tuple(jax.jit(series)(X)), jax.jvp(slope, [X], [X_DOT]), error=2e-4)
 
 
 def test_a_rotation_is_linear(kernels):

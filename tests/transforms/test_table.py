@@ -101,10 +101,7 @@ def test_the_hessian_is_the_references(kernels):
 
 @pytest.mark.parametrize("op", EVERY_OP)
 def test_export(op):
-    checks = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
-    exported = jax.export.export(
-        jax.jit(grad_of(OPS[op]("pallas"))), platforms=["cuda"], disabled_checks=checks
-    )(X, W)
+    exported = jax.export.export(jax.jit(grad_of(OPS[op]("pallas"))), platforms=["cuda"])(X, W)
     assert "mosaic_gpu" in exported.mlir_module()
     if jax.default_backend() == "gpu":
         assert_trees_close(exported.call(X, W), grad_of(OPS[op]("xla"))(X, W))

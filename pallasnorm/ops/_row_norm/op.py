@@ -197,7 +197,7 @@ class _Forward(
 
     @property
     def saves_launches(self) -> bool:
-        return self.options.inner_rank > 0 or self.options.is_quantised
+        return self.options.centred or self.options.inner_rank > 0 or self.options.is_quantised
 
     def backward(self) -> "_Backward":
         return _Backward(self.options)
