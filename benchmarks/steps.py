@@ -28,7 +28,7 @@ COLUMNS: dict[str, tuple[Variant, Any]] = {
     "without": ("without", None),
 }
 _TRAINING = ("Flax", "import", "fuse", "without")
-_FORWARD = ("Flax", "import", "fuse", "kernels")
+_SMALL = ("Flax", "import", "fuse", "kernels")
 # Many short rounds: a small step is bound by the host, whose speed drifts.
 _ROUNDS, _ROUND_SECONDS = 31, 0.03
 
@@ -51,8 +51,10 @@ STEPS = {
     "pair_stack": Step(models.PairStack, (512, 512, 128)),
     "vae": Step(models.VAE, (8, 256, 256, 3)),
     "unet": Step(models.UNet, (128, 64, 64, 3)),
-    "decoding": Step(functools.partial(models.Qwen3, layers=8), (8, 1, 1024), _FORWARD, False),
-    **{f"chain_{n}": Step(models.Chain, (n, 4096), _FORWARD, False) for n in (8, 128, 512, 2048)},
+    "qwen3_short": Step(models.Qwen3, (1, 128, 1024), _SMALL),
+    "prefill": Step(models.Qwen3, (1, 512, 1024), _SMALL, False),
+    "decoding": Step(functools.partial(models.Qwen3, layers=8), (8, 1, 1024), _SMALL, False),
+    **{f"chain_{n}": Step(models.Chain, (n, 4096), _SMALL, False) for n in (8, 128, 512, 2048)},
 }
 STEPS |= {
     f"{name}_donated": dataclasses.replace(STEPS[name], donates=True)

@@ -37,7 +37,7 @@ from pallasnorm.ops._row_norm.api_modulated import (
 )
 from pallasnorm.ops._row_norm.api_post_norm import layer_norm_add, rms_norm_add, sandwich_rms_norm
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DynamicQuantize",
