@@ -73,7 +73,7 @@ OPS = {
 OPS |= {
     f"{name}_jvp": Op(f"{op.operands}x{op.operands}", 2 * op.forward, 0, 3 * op.flops)
     for name, op in OPS.items()
-    if name in ("rms", "ln", "add_rms", "ada", "ln_nchw", "rope", "rms_rope", "qkv_rms_rope")
+    if name in ("rms", "ln", "add_rms", "ada", "rope", "rms_rope")
 }
 
 

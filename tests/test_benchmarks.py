@@ -11,7 +11,6 @@ import pytest
 import pallasnorm
 from benchmarks import measure, report, steps, timing, tune
 from benchmarks.cases import OPS, SCALED_BLOCKS, SUITES, Case
-from benchmarks.contenders import with_pallasnorm
 from tests.support.checks import normal
 from tests.support.oracle import f64
 
@@ -45,7 +44,7 @@ def test_a_wrong_contender_is_named_and_not_timed(monkeypatch):
 @pytest.mark.parametrize("op", OPS)
 def test_the_forward_bytes_are_the_inputs_and_the_results(op):
     case = small(op)
-    results = jax.eval_shape(with_pallasnorm.build(case, "xla"), case.constants(), *case.operands)
+    results = jax.eval_shape(measure.ours(case, "xla"), case.constants(), *case.operands)
     arrays = [x for x in jax.tree.leaves((case.operands, results)) if x.shape == case.shape]
     if op.startswith("qkv"):
         arrays += results

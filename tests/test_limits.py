@@ -37,7 +37,7 @@ TOO_MANY = {
         jax.vmap(lambda x: pallasnorm.rope_freqs(x, TABLE)),
         (2, 1, HALF, 2),
     ),
-    "a long table": ("table rows", first_row, (1, 2**16, 2), (2**31 - 8, 2)),
+    "a long table": ("table rows", first_row, (1, 2**23, 2), (2**31 - 8, 2)),
     "channels last": ("channels", pallasnorm.batch_norm, (2, 2**31 + 8)),
     "channels first": ("channels", functools.partial(pallasnorm.batch_norm, axis=1), (1, 2**31, 4)),
     "vmap over channels": ("channels", jax.vmap(pallasnorm.batch_norm), (2, 2, HALF)),

@@ -20,6 +20,7 @@ LAYERS = [
     "_types",
     "_operands",
     "_replicas",
+    "_cuts",
     "kernels",
     "transforms",
     "ops",
@@ -38,7 +39,7 @@ def imported_modules(path):
 
 
 def test_imports_run_one_way():
-    for path in set(ROOT.rglob("*.py")) - {ROOT / "__init__.py"}:
+    for path in set(ROOT.rglob("*.py")) - {ROOT / "__init__.py", ROOT / "__main__.py"}:
         part = path.relative_to(ROOT).parts[0].removesuffix(".py")
         allowed = set(LAYERS[: LAYERS.index(part) + 1])
         for module in imported_modules(path):

@@ -93,7 +93,7 @@ def test_an_unaligned_row_takes_nothing_from_its_neighbours(dtype, kernels, monk
 
     monkeypatch.setattr(stages.RealigningBuffer, "fill", spy)
     shape = (41, 333) if kernels == "interpret" else (1203, 8201)
-    arrays = operands(shape, dtype)
+    arrays = operands(shape, dtype, bias=shape[-1:])  # A gradient to sum makes the kernel loop.
     arrays["x"][1::3] = np.nan
     y, gradients = check("layer_norm", arrays, kernels)
     for array in (y, gradients["x"]):

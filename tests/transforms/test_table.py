@@ -30,6 +30,14 @@ def nested(f):
     return jax.vmap(jax.vmap(f, (None, 0)), (0, None))
 
 
+def with_one_cotangent(f, axes):
+    def both(x, w):
+        y, pull = jax.vjp(f, x, w)
+        return y, pull(normal("cotangent", y.shape))
+
+    return jax.vmap(both, axes)
+
+
 # A transformation, its arguments, and the passes of the op that the program must hold.
 ROWS = {
     "grad": (grad_of, (X, W), 2),
@@ -50,6 +58,8 @@ ROWS = {
     # A row norm takes a second backward pass where dx and dw are sums over different axes.
     "grad of vmap over w": (lambda f: grad_of(jax.vmap(f, (None, 0))), (X, WS), (2, 3)),
     "vmap of grad": (lambda f: jax.vmap(grad_of(f), (0, None)), (XS, W), 2),
+    "one cotangent for many x": (lambda f: with_one_cotangent(f, (0, None)), (XS, W), 2),
+    "one cotangent for many w": (lambda f: with_one_cotangent(f, (None, 0)), (X, WS), 2),
 }
 
 

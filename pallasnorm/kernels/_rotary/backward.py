@@ -17,6 +17,7 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallasnorm._operands import Shape, reshape_like, zeros
@@ -98,7 +99,8 @@ def _unsummed(options: Options, inputs: BackwardInputs[jax.Array], d_x: Shape) -
     written for each of them, and summed afterwards.
     """
     batch = d_x.ndim - 1 - len(options.x_axes)
-    shape = (*inputs.d_y.shape[:batch], *d_x.shape[batch:])
+    sizes = np.broadcast_shapes(*(x.shape[:batch] for x in inputs.values()))
+    shape = (*sizes, *d_x.shape[batch:])
     return None if shape == d_x.shape else jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
