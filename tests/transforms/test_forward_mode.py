@@ -32,8 +32,16 @@ def linearised(f):
 
 
 def mean_flow(f):
-    """The gradient goes through y and through its tangent."""
-    return grad_of(lambda x, w: jnp.multiply(*jvp_of(f)(x, w)))
+    """The gradient goes through y and through its tangent.
+
+    Their product would reach thousands, where one float32 rounding decides the loss's sine.
+    """
+
+    def residual(x, w):
+        y, y_dot = jvp_of(f)(x, w)
+        return y - y_dot / 2
+
+    return grad_of(residual)
 
 
 def transposed(f):
