@@ -19,7 +19,7 @@ from pallasnorm.transforms._primitive import kernel_p
 kernel_p.def_abstract_eval(_bind.result_types)
 ad.primitive_jvps[kernel_p] = _autodiff.jvp
 ad.primitive_transposes[kernel_p] = _autodiff.transpose
-jet.jet_rules[kernel_p] = _autodiff.taylor
+jet.jet_rules[kernel_p] = _autodiff.taylor  # type: ignore[assignment]  # The table has no type.
 batching.primitive_batchers[kernel_p] = _batching.fold
 mlir.register_lowering(kernel_p, functools.partial(_partition.lower, on_cuda=True), platform="cuda")
 mlir.register_lowering(kernel_p, functools.partial(_partition.lower, on_cuda=False))
