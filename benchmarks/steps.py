@@ -51,7 +51,7 @@ STEPS = {
     "pair_stack": Step(models.PairStack, (512, 512, 128)),
     "vae": Step(models.VAE, (8, 256, 256, 3)),
     "unet": Step(models.UNet, (128, 64, 64, 3)),
-    "qwen3_short": Step(models.Qwen3, (1, 128, 1024), _SMALL),
+    **{f"qwen3_{n}": Step(models.Qwen3, (1, n, 1024), _SMALL) for n in (128, 256, 512)},
     "prefill": Step(models.Qwen3, (1, 512, 1024), _SMALL, False),
     "decoding": Step(functools.partial(models.Qwen3, layers=8), (8, 1, 1024), _SMALL, False),
     **{f"chain_{n}": Step(models.Chain, (n, 4096), _SMALL, False) for n in (8, 128, 512, 2048)},

@@ -90,7 +90,9 @@ def train(size: Size, steps: int, *, fused: bool) -> Run:
         seconds.append(time.perf_counter() - start)
         progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
     on_kernels = "mosaic_gpu" in str(compiled.as_text())
-    report = pallasnorm.explain(objective, params, batches[0])
+    # A batch as small as the CPU's would stay on XLA, so the report takes a GPU's count of tokens.
+    samples = GPU_SIZE.batch * GPU_SIZE.tokens // size.tokens
+    report = pallasnorm.explain(objective, params, np.zeros((samples, size.tokens + 1), np.int32))
     return Run(np.array(losses), statistics.median(seconds), on_kernels, report)
 
 

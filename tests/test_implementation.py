@@ -16,10 +16,10 @@ from tests.support.checks import assert_trees_close, kernel_calls, normal
 from tests.transforms import ops
 from tests.transforms.ops import EVERY_OP, OPS, grad_of
 
-X = normal("x", (300, 256))
+X = normal("x", (1200, 256))
 
 UNSERVED = {
-    "adjacent axes": lambda **k: pallasnorm.rms_norm(X.reshape(30, 10, 256), axis=(0, 2), **k),
+    "adjacent axes": lambda **k: pallasnorm.rms_norm(X.reshape(120, 10, 256), axis=(0, 2), **k),
     "up to 8192 on an `axis`": lambda **k: pallasnorm.rms_norm(X.reshape(-1, 2), axis=0, **k),
     "scales along trailing axes": lambda **k: (
         pallasnorm.rms_norm(X, axis=0, quantize=DynamicQuantize(), **k).scales
@@ -106,9 +106,9 @@ def test_the_default_leaves_small_inputs_to_xla(pretend_gpu):
 
     pretend_gpu()
     with warnings.catch_warnings(action="error"):
-        assert names(pallasnorm.rms_norm, 16, 4096) == names(decode, 8, 1, 16, 64) == []
-        assert len(names(pallasnorm.rms_norm, 17, 4096)) == 2
-        assert len(names(jax.vmap(pallasnorm.rms_norm), 17, 4096)) == 2
+        assert names(pallasnorm.rms_norm, 64, 4096) == names(decode, 8, 1, 16, 64) == []
+        assert len(names(pallasnorm.rms_norm, 65, 4096)) == 2
+        assert len(names(jax.vmap(pallasnorm.rms_norm), 65, 4096)) == 2
 
 
 def test_with_no_derivative_the_default_waits_for_millions_of_elements():
@@ -121,9 +121,9 @@ def test_with_no_derivative_the_default_waits_for_millions_of_elements():
     assert [runs(pallasnorm.rms_norm, rows, 4096) for rows in (2048, 2049)] == [False, True]
     assert [runs(rotate, 1, rows, 32, 128) for rows in (2048, 2049)] == [False, True]
     # XLA takes several launches for these.
-    assert runs(pallasnorm.layer_norm, 17, 4096)
-    assert runs(lambda x: pallasnorm.group_norm(x, num_groups=32), 1, 17, 4096)
-    assert runs(lambda x: pallasnorm.rms_norm(x, quantize=DynamicQuantize()), 17, 4096)
+    assert runs(pallasnorm.layer_norm, 65, 4096)
+    assert runs(lambda x: pallasnorm.group_norm(x, num_groups=32), 1, 65, 4096)
+    assert runs(lambda x: pallasnorm.rms_norm(x, quantize=DynamicQuantize()), 65, 4096)
 
 
 def test_small_fused_adds_compile_to_the_launches_and_buffers_of_plain_jax():

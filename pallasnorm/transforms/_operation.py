@@ -16,7 +16,7 @@ from pallasnorm.kernels._target import Target
 # XLA puts its own kernels straight into a CUDA graph and ours in as custom calls, which cost more
 # to launch. That pays above the first size where one of ours replaces several of XLA's, as in
 # training. One for one, a program that is bound by its host takes 20% longer up to the second.
-SMALL_ELEMENTS = 1 << 16
+SMALL_ELEMENTS = 1 << 18
 SMALL_ELEMENTS_ONE_FOR_ONE = 1 << 23
 
 type Label = int | str | None

@@ -73,7 +73,7 @@ def test_fusing_twice_and_differentiating_change_no_site():
 
 VECTOR, TABLE = normal("vector", (256,)), normal("table", (512, 128))
 NO_GAIN = {
-    "at most 65536 elements": lambda x: rms(x[:1, :256]),
+    "at most 262144 elements": lambda x: rms(x[:1, :256]),
     "half-split rotation": lambda x: halves(x, TABLE, -TABLE),
     "in inference": lambda x: (x - VECTOR) / jnp.sqrt(jnp.exp(VECTOR) + 1e-5),
     "the activation after it": lambda x: nn.elu(standardised(x, (0, 1))),
