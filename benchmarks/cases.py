@@ -210,11 +210,13 @@ SUITES = {
         ln_add:262144x192:bf16 gate_rms:16384x4096:bf16 rms_gate:4x4096x32x128:bf16
         rms_silu:1048576x96:bf16 l2:4x4096x32x128:bf16
         ln_nchw:2x128x262144:bf16 ln_nchw:128x96x56x56:bf16 ln_nchw:512x384x14x14:bf16
+        ln_nchw:512x768x7x7:bf16 ln_nchw:8x1024x8192:bf16 ln_nchw:1x8192x8192:bf16
         rms_fp8_row:16384x4096:bf16 rms_fp8_block:16384x4096:bf16 rms_mxfp8:16384x4096:bf16
     """.split(),
     "forward_mode": """
         ln_jvp:4x4096x3072:bf16 rms_jvp:16384x4096:bf16 add_rms_jvp:16384x4096:bf16
         ada_jvp:32x1024x1152:bf16 rope_jvp:4x4096x32x128:bf16 rms_rope_jvp:4x4096x32x128:bf16
+        ln_jvp:65536x768:bf16 ln_jvp:65536x1001:bf16
     """.split(),
     "tileops": [
         f"{op}:{shape}"
