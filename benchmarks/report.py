@@ -161,7 +161,7 @@ def _plot_headline(run: dict[str, Any], path: Path) -> None:
         "fastest peer": ("#9fc5e8", [max(v for n, v in s.items() if n != OURS) for s in shares]),
         "XLA": ("#b7b7b7", [s["xla"] for s in shares]),
     }
-    figure, [[ax]] = _figure(1, 1, (11, 3.6))
+    figure, [[ax]] = _figure(1, 1, (11, 4))
     for i, (label, (colour, heights)) in enumerate(bars.items()):
         ax.bar(
             [x + 0.27 * (i - 1) for x in range(len(first))],
@@ -170,7 +170,8 @@ def _plot_headline(run: dict[str, Any], path: Path) -> None:
             color=colour,
             label=label,
         )
-    ax.set_xticks(range(len(first)), list(first), rotation=30, ha="right")
+    ax.set_xticks(range(len(first)), list(first), rotation=50, ha="right", rotation_mode="anchor")
+    ax.margins(x=0.01)
     ax.set(
         ylabel="% of the memory roof",
         ylim=(0, 115),
