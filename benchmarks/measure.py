@@ -65,6 +65,11 @@ def ours(case: Case, implementation: str) -> Callable[..., Any]:
     return function
 
 
+def our_step(case: Case, implementation: str) -> Callable[[Any], Any]:
+    """The forward pass, and the backward pass if the case has one."""
+    return jax_passes(ours(case, implementation))["both" if case.has_backward else "forward"]
+
+
 def _in_jax(function: Callable[..., Any], jit: Any = jax.jit) -> Contender:
     def blocking(jitted: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return lambda inputs: jax.block_until_ready(jitted(inputs))

@@ -57,8 +57,7 @@ class Launch:
 def launches(case: Case, implementation: str = "pallas") -> Iterator[Launch]:
     """The forward pass, and the backward pass if the case has one."""
     [arguments] = measure.input_sets(case, 1)
-    passes = measure.jax_passes(measure.ours(case, implementation))
-    return _launches(passes["both" if case.has_backward else "forward"], arguments)
+    return _launches(measure.our_step(case, implementation), arguments)
 
 
 def _launches(function: Callable[..., Any], *arguments: Any) -> Iterator[Launch]:

@@ -31,14 +31,13 @@ CASES = """
 
 def launch(case):
     """Whether all results are finite. NumPy makes the inputs, so that only our kernels run."""
-    function, random = measure.ours(case, "pallas"), np.random.default_rng(0)
-    results = jax.eval_shape(function, case.constants(), *case.operands)
+    constants, random = case.constants(), np.random.default_rng(0)
+    results = jax.eval_shape(measure.ours(case, "pallas"), constants, *case.operands)
     arrays = jax.tree.map(
         lambda x: random.standard_normal(x.shape, np.float32).astype(x.dtype),
         (case.operands, results),
     )
-    passes = measure.jax_passes(function)["both" if case.has_backward else "forward"]
-    found = jax.tree.leaves(jax.jit(passes)((case.constants(), *arrays)))
+    found = jax.tree.leaves(jax.jit(measure.our_step(case, "pallas"))((constants, *arrays)))
     return all(np.isfinite(np.asarray(x).astype(np.float32)).all() for x in found)
 
 
