@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,9 @@ from benchmarks.contenders import FRAMEWORKS, MODULES, with_pallasnorm
 
 # Of the whole array. Peers round between their steps, and a ReLU that flips changes a gradient.
 _TOLERANCE = 0.05
+
+# A compiler cannot be interrupted, so a contender that takes longer than this is only named.
+_PATIENCE_SECONDS = 120
 
 # For what is not timed.
 _untuned_jit = functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
@@ -155,6 +159,9 @@ def prepare(case: Case, names: list[str]) -> dict[str, str]:
     timing.sweep_l2()  # So that it is compiled now, beside the rest.
     _prepared[case], failures = {}, {}
     for name in names:
+        message = f"{name} has spent {_PATIENCE_SECONDS} s on {case}; --contenders can leave it out"
+        alarm = threading.Timer(_PATIENCE_SECONDS, print, [message], {"file": sys.stderr})
+        alarm.start()
         try:
             module = importlib.import_module(MODULES[name])
             if (function := build(module, case)) is None:
@@ -170,6 +177,8 @@ def prepare(case: Case, names: list[str]) -> dict[str, str]:
             _prepared[case][name] = contender
         except Exception as error:  # A peer may fail in any way, and the others still count.
             failures[name] = _failure(error)
+        finally:
+            alarm.cancel()
     _release_torch_memory()
     return failures
 

@@ -3,6 +3,7 @@
 import collections
 import json
 import sys
+import threading
 
 import jax
 import numpy as np
@@ -39,6 +40,23 @@ def test_a_peer_that_is_not_installed_is_named(monkeypatch):
 def test_a_wrong_contender_is_named_and_not_timed(monkeypatch):
     monkeypatch.setattr("benchmarks.contenders.with_xla.build", lambda case: lambda _, x, weight: x)
     assert measure.prepare(small("rms"), ["xla"])["xla"].startswith("failed: ArithmeticError")
+
+
+def test_a_contender_that_stalls_is_named_meanwhile(monkeypatch):
+    said, heard = [], threading.Event()
+
+    def write(text):
+        said.append(text)
+        heard.set()
+
+    def stall(case):
+        assert heard.wait(60)
+
+    monkeypatch.setattr(measure, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("benchmarks.contenders.with_xla.build", stall)
+    monkeypatch.setattr(sys.stderr, "write", write)
+    assert measure.prepare(small("rms"), ["xla"]) == {}
+    assert said[0].startswith(f"xla has spent 0 s on {small('rms')}")
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -19,8 +19,11 @@ _KERNEL = PallasMosaicGpuNormalization(input_output_alias=False)
 def build(case: Case) -> Callable[..., Any] | None:
     if case.op not in ("rms", "ln", "ln_nchw"):
         return None
-    if case.shape[-1] % 2:  # The table lists this as its failure, and the run goes on.
+    # The table lists each of these as its failure, and the run goes on.
+    if case.shape[-1] % 2:
         raise NotImplementedError("not tried: odd widths have given no result in two minutes")
+    if case.op == "ln_nchw" and case.shape[1] > 2048:  # Twice the width takes four times as long.
+        raise NotImplementedError("not tried: a strided axis this wide takes minutes to compile")
 
     def norm(_: Any, x: Any, weight: Any, bias: Any = None) -> Any:
         options = {"axis": case.channel_axis, "subtract_mean": case.op != "rms"}
