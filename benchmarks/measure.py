@@ -69,9 +69,13 @@ def ours(case: Case, implementation: str) -> Callable[..., Any]:
     return function
 
 
+def _passes(case: Case) -> list[str]:
+    return ["forward", "both"] if case.has_backward else ["forward"]
+
+
 def our_step(case: Case, implementation: str) -> Callable[[Any], Any]:
     """The forward pass, and the backward pass if the case has one."""
-    return jax_passes(ours(case, implementation))["both" if case.has_backward else "forward"]
+    return jax_passes(ours(case, implementation))[_passes(case)[-1]]
 
 
 def _in_jax(function: Callable[..., Any], jit: Any = jax.jit) -> Contender:
@@ -145,10 +149,6 @@ def relative_error(results: Any, expected: Any) -> jax.Array:
 
 
 _prepared: dict[Case, dict[str, Contender]] = {}
-
-
-def _passes(case: Case) -> list[str]:
-    return ["forward", "both"] if case.has_backward else ["forward"]
 
 
 def prepare(case: Case, names: list[str]) -> dict[str, str]:
