@@ -54,9 +54,7 @@ def forward(
     config: Config | None = None,
 ) -> Arrays:
     launch = Launcher(Geometry.of(options, inputs), target, f"{options.name}_forward")
-    formula = options.formula | Named(
-        signs=relu_input(options) if options.inner == "word" else None
-    )
+    formula = options.formula | Named(signs=relu_input(options) if options.has_signs else None)
     formula = formula.map(functools.partial(for_a_pass, options))
 
     def run(wanted: Named[Shape]) -> Arrays:

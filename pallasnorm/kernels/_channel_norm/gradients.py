@@ -82,7 +82,7 @@ def gradients_of(options: Options, given: Collection[str] | None = None) -> Form
     found = gradients(options.formula, given)
     if (z := relu_input(options)) is None:
         return found
-    sign = input_named("signs" if options.inner == "word" else "y")
+    sign = input_named("signs" if options.has_signs else "y")
     return found.map(lambda gradient: substitute(gradient, {z > 0: sign > 0}))
 
 

@@ -34,12 +34,14 @@ class Options(Definition):
       per_channel: The inputs that have one value per channel.
       inner: Set if the channels span two axes, `axis` and the next. The inner one is either a
         "group", which shares its statistics, or a "word", which shares an int32 of the signs.
+      words: How many int32s of signs a row has, where it has signs and its channels span one axis.
     """
 
     rank: int
     axis: int
     per_channel: tuple[str, ...] = ()
     inner: Literal["group", "word"] | None = None
+    words: int = 0
 
     @property
     def name(self) -> str:
@@ -48,6 +50,10 @@ class Options(Definition):
     @property
     def training(self) -> bool:
         return bool(self.norms)
+
+    @property
+    def has_signs(self) -> bool:
+        return self.inner == "word" or self.words > 0
 
     def is_per_channel(self, name: str) -> bool:
         return name in self.per_channel or name in _STATISTICS

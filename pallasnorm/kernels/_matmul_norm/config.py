@@ -22,6 +22,7 @@ class Problem:
     Attributes:
       reads: How many arrays of the product's shape it reads.
       writes: How many such arrays it writes to shared memory, for TMA or for `wgmma`.
+      reads_signs: Whether it also reads ReLU's mask as bits, and `writes_signs` likewise.
       has_d_matrix: Whether it computes the matrix's gradient, `inputᵀ @ d_x`.
       has_d_input: Whether it computes the input's gradient, `d_x @ matrixᵀ`.
     """
@@ -32,6 +33,8 @@ class Problem:
     channels: int
     reads: int = 0
     writes: int = 0
+    reads_signs: bool = False
+    writes_signs: bool = False
     has_d_matrix: bool = False
     has_d_input: bool = False
 
@@ -81,8 +84,9 @@ def candidates(problem: Problem, target: Target) -> Iterator[Config]:
     widths = [whole] if problem.has_d_input else range(WGMMA_M, min(whole, 256) + 1, WGMMA_M)
     # With no x-sized array to read or write, the fixed cost per tile matters more.
     enough_rows = 32 if problem.reads + problem.writes else 64
+    heights = (WGMMA_M, 128) if problem.writes_signs else (16, 32, WGMMA_M, 128)
     ranked = []
-    for channels, rows, stages in itertools.product(widths, (16, 32, 64, 128), (2, 3, 4)):
+    for channels, rows, stages in itertools.product(widths, heights, (2, 3, 4)):
         config = Config(name=problem.name, channels=channels, rows=rows, stages=stages, splits=1)
         if not (blocks := _blocks_per_sm(problem, config, target)):
             continue
@@ -107,6 +111,7 @@ def _blocks_per_sm(problem: Problem, config: Config, target: Target) -> int:
     narrow = config.rows * depth
     shared = config.stages * (narrow + tile * problem.reads) + config.channels * depth
     shared = 2 * (shared + tile * problem.writes + narrow * problem.has_d_input)
+    shared += tile // 8 * (config.stages * problem.reads_signs + problem.writes_signs)
     shared += shared_memory.ALIGNMENT  # The mbarriers.
     # The accumulators, then the other registers, fitted to ptxas's counts.
     registers = (tile + config.channels * depth * problem.has_d_matrix) // 128

@@ -2,16 +2,16 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallasnorm._operands import Named, Shape
 from pallasnorm.formulas._derivatives import reads
-from pallasnorm.kernels._channel_norm.operands import Options
+from pallasnorm.kernels._channel_norm.operands import Options, holds_signs
 from pallasnorm.kernels._common.formulas import launch_distinct
 from pallasnorm.kernels._matmul_norm import config as rules
 from pallasnorm.kernels._matmul_norm import one_pass
@@ -82,10 +82,14 @@ def _plan(
     written, summed = options.by_shape(options.formula.only(wanted))
     terms = {term: name for name, term in summed.named().items()}
     is_multiplied = wanted.input is not None or wanted.matrix is not None
+    values = written.dropping(["signs"]) | Named(d_x=options.formula.x if is_multiplied else None)
+    if written.signs is not None and written.signs not in values.values():
+        values |= Named(y=written.signs)
     plan = Pass(
         name=name,
-        elements=written | Named(d_x=options.formula.x if is_multiplied else None),
-        written=written.map(lambda _: dtype),
+        elements=values,
+        written=wanted.only(written).map(lambda x: x.dtype if holds_signs(x) else dtype),
+        signs_of=next((n for n, value in values.named().items() if value == written.signs), None),
         summed=Named(**{name: term for term, name in terms.items()}),
         moments_of=options.norms[0].operands[0] if step == "moments" else None,
         has_d_matrix=wanted.matrix is not None,
@@ -117,7 +121,9 @@ def _merge_splits(parts: Arrays, counts: Any) -> Arrays:
 def _as_matrices(options: Options, inputs: Arrays) -> Arrays:
     batch = inputs.input.ndim - options.rank
     return inputs.map(
-        lambda x: x.reshape(*x.shape[:batch], math.prod(x.shape[batch:-1]), x.shape[-1])
+        lambda x: (
+            lax.collapse(x, batch + 1) if holds_signs(x) else lax.collapse(x, batch, x.ndim - 1)
+        )
     )
 
 

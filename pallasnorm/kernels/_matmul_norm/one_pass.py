@@ -25,10 +25,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasnorm._operands import Named
 from pallasnorm.formulas._expressions import Expr, Formula, nodes_of
+from pallasnorm.kernels._channel_norm.operands import WORD
 from pallasnorm.kernels._common.arithmetic import Arithmetic, GpuArithmetic
 from pallasnorm.kernels._common.axes import cdiv
 from pallasnorm.kernels._common.formulas import TileEvaluator
 from pallasnorm.kernels._common.warpgroup import Ref
+from pallasnorm.kernels._matmul_norm import signs
 from pallasnorm.kernels._matmul_norm.config import Config, Problem, swizzle_bytes
 from pallasnorm.kernels._target import Target
 
@@ -47,6 +49,7 @@ class Pass:
     Attributes:
       elements: The values of x's shape. `d_x` is the operand of the gradients' matmuls.
       written: The dtype of each of those that is stored, and of `d_input` if that is stored.
+      signs_of: The name of the element whose signs are stored, if `written` has `signs`.
       summed: The terms that are summed for the per-channel results.
       moments_of: A value whose `mean` and sum of squared deviations, `squares`, are computed.
       is_backwards: Whether it starts at the last rows, which L2 holds after another pass.
@@ -55,6 +58,7 @@ class Pass:
     name: str
     elements: Formula = dataclasses.field(default_factory=Named)
     written: Named[Any] = dataclasses.field(default_factory=Named)
+    signs_of: str | None = None
     summed: Formula = dataclasses.field(default_factory=Named)
     moments_of: Expr | None = None
     has_d_matrix: bool = False
@@ -70,8 +74,10 @@ class Pass:
             rows=len(input),
             depth=len(matrix),
             channels=matrix.shape[1],
-            reads=len(elements.values()),
+            reads=len(elements.dropping(["signs"]).values()),
             writes=len(self.elements.values()),
+            reads_signs=elements.signs is not None,
+            writes_signs=self.signs_of is not None,
             has_d_matrix=self.has_d_matrix,
             has_d_input=self.written.d_input is not None,
         )
@@ -108,10 +114,9 @@ def launch(
     problem = plan.problem(input, matrix, elements)
     strips = cdiv(problem.channels, config.channels)
     width, depth = strips * config.channels, problem.padded_depth
+    shapes = {"d_input": input.shape, "signs": (problem.channels // WORD, len(input))}
     written = {
-        name: jax.ShapeDtypeStruct(
-            input.shape if name in _NARROW else (len(input), problem.channels), dtype
-        )
+        name: jax.ShapeDtypeStruct(shapes.get(name, (len(input), problem.channels)), dtype)
         for name, dtype in plan.written.named().items()
     }
     parts = dict.fromkeys(
@@ -226,13 +231,13 @@ class _Block:
         def spec(name: str) -> Any:
             return plgpu.BlockSpec(
                 _tile_shape(self.problem, config, name),
-                lambda step: (tile_at(step), self._column_block(name)),
+                lambda step: self._block_index(name, tile_at(step)),
                 transforms=_swizzled(self.problem, config, name),
             )
 
         def step(indices: tuple[jax.Array], *rest: Any) -> tuple[jax.Array, Arrays]:
             smem = Named(**dict(zip(names, rest[:-1], strict=True)))
-            return self._on_tile(tile_at(*indices) * config.rows, smem, known, d_matrix, *rest[-1])
+            return self._on_tile(tile_at(*indices), smem, known, d_matrix, *rest[-1])
 
         zeros = plgpu.layout_cast(jnp.zeros(config.channels, jnp.float32), _CHANNELS)
         _, sums = plgpu.emit_pipeline(
@@ -251,7 +256,7 @@ class _Block:
 
     def _on_tile(
         self,
-        first_row: jax.Array,
+        tile: jax.Array,
         smem: Named[Ref],
         known: dict[Expr, Any],
         d_matrix: Ref | None,
@@ -261,10 +266,11 @@ class _Block:
         """`count` is the number of rows in the `sums` so far."""
         plan, results = self.plan, self.results_smem
         x = _product(self.matrix_smem.T, smem.input.T)
-        operands = smem.dropping(["input"]).map(_load) | Named(x=x)
+        operands = smem.dropping(["input", "signs"]).map(_load) | Named(x=x)
+        operands |= smem.having(["signs"]).map(signs.load)
         evaluate = TileEvaluator(self.arithmetic, self.fragment, operands.named())
         evaluate.values |= known
-        rows = jnp.minimum(self.problem.rows - first_row, self.config.rows)
+        rows = jnp.minimum(self.problem.rows - tile * self.config.rows, self.config.rows)
         masked, added = functools.partial(self._zero_outside, rows), rows.astype(jnp.float32)
 
         if results.values():  # Wait until TMA and `wgmma` have read the previous results.
@@ -280,21 +286,23 @@ class _Block:
                 sums, count, evaluate.as_tile(plan.moments_of), added, self.fragment, masked
             )
         plgpu.commit_smem()
+        if plan.signs_of:
+            signs.store(results.signs, results[plan.signs_of])
+            plgpu.commit_smem()
         if d_matrix is not None:
             plgpu.wgmma(d_matrix, results.d_x.T, smem.input)
         if results.d_input is not None:
             _store(results.d_input, _product(self.matrix_smem, results.d_x.T))
             plgpu.commit_smem()
         for name, ref in self.written_gmem.named().items():
-            height, width = results[name].shape
-            tile = pl.ds(first_row, height), pl.ds(self._column_block(name) * width, width)
-            plgpu.copy_smem_to_gmem(results[name], ref.at[tile])
+            blocks = zip(self._block_index(name, tile), results[name].shape, strict=True)
+            plgpu.copy_smem_to_gmem(results[name], ref.at[*(pl.ds(i * n, n) for i, n in blocks)])
         plgpu.wgmma_wait(0)  # The pipeline is about to overwrite this tile's input.
         return count + added, sums
 
-    def _column_block(self, name: str) -> jax.Array:
-        """Always a traced value: Pallas rejects a tile that overruns from a constant start."""
-        return self.strip * (name not in _NARROW)
+    def _block_index(self, name: str, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Always traced values: Pallas rejects a tile that overruns from a constant start."""
+        return (self.strip, tile) if name == "signs" else (tile, self.strip * (name not in _NARROW))
 
     def _zero_outside(self, rows: jax.Array, value: jax.Array) -> jax.Array:
         """Masks a value. TMA zero-fills out of bounds, but a formula may map zero to anything."""
@@ -315,15 +323,19 @@ def _merge_tile(
     fragment: _Fragment,
     masked: Callable[[jax.Array], jax.Array],
 ) -> Arrays:
-    """Merges a tile's moments into those of `count` rows (Chan, Golub and LeVeque)."""
-    mean = masked(x).sum(1) * (1 / added)
-    # Correct the sum's rounding error, so that a constant channel gets its exact mean.
-    mean += masked(x - fragment.broadcast(mean)).sum(1) * (1 / added)
-    squares = lax.square(masked(x - fragment.broadcast(mean))).sum(1)
-    distance, share = mean - moments.mean, added / (count + added)
+    """Merges a tile's moments into those of `count` rows, by Welford's update."""
+
+    def first_row() -> jax.Array:
+        row = plgpu.broadcasted_iota(jnp.int32, x.shape, 1, layout=_TILE)
+        return jnp.where(row == 0, x, 0.0).sum(1)
+
+    # The mean starts at one of the values, so the deviations are small and a constant's are zero.
+    mean = lax.cond(count == 0, first_row, lambda: moments.mean)
+    deviations = masked(x - fragment.broadcast(mean))
+    total, squares = deviations.sum(1), lax.square(deviations).sum(1)
+    shift = total * (1 / (count + added))
     return Named(
-        mean=moments.mean + distance * share,
-        squares=moments.squares + squares + distance * (distance * (count * share)),
+        mean=mean + shift, squares=moments.squares + jnp.maximum(squares - total * shift, 0.0)
     )
 
 
@@ -344,11 +356,15 @@ def _store(smem: Ref, value: jax.Array) -> None:
 
 
 def _tile_shape(problem: Problem, config: Config, name: str) -> tuple[int, int]:
+    if name == "signs":
+        return config.channels // WORD, config.rows
     return config.rows, problem.padded_depth if name in _NARROW else config.channels
 
 
 def _swizzled(problem: Problem, config: Config, name: str) -> tuple[Any, ...]:
     """All operands of `wgmma` share one swizzle."""
+    if name == "signs":
+        return ()
     is_operand = name in _OPERANDS
     lengths = [problem.channels, problem.depth] if is_operand else [problem.channels]
     summed = [config.rows] if is_operand and problem.has_d_matrix else []

@@ -165,7 +165,7 @@ class Forward(ChannelOperation, Differentiable[_Arrays, _Arrays, _Arrays, _Array
         options = self.options
         saved = options.dtypes.only(saved_results(options.formula)).map(Result)
         saved |= STATISTICS if options.training else Named()
-        if options.inner == "word":
+        if options.has_signs:
             return saved | _SIGNS
         # y has the sign of ReLU's input, and the next layer keeps it in memory anyway.
         return saved if relu_input(options) is None else saved | Named(y=Result(options.y_dtype))

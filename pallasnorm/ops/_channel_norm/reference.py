@@ -18,8 +18,8 @@ def forward(options: Options, inputs: Named[jax.Array], average: Average) -> Nam
     evaluate = ArrayEvaluator(inputs, options.y_dtype, average)
     results = options.formula.map(evaluate.to_store).map(jnp.astype, options.dtypes)
     statistics = Named(**evaluate.statistics).having(["mean", "var"])
-    if options.inner == "word" and (z := relu_input(options)) is not None:
-        results |= Named(signs=_pack(evaluate(z) > 0, options.rank))
+    if options.has_signs and (z := relu_input(options)) is not None:
+        results |= Named(signs=_pack(options, evaluate(z)))
     return results | (statistics if inputs.x.size else statistics.map(jnp.zeros_like))
 
 
@@ -38,16 +38,23 @@ def backward(options: Options, inputs: Named[jax.Array], average: Average) -> Na
 
 def one_pass(options: Options, formula: Formula, inputs: Named[jax.Array]) -> Named[jax.Array]:
     if inputs.signs is not None:
-        inputs |= Named(signs=_unpack(inputs.signs, options.rank))
-    return ArrayEvaluator(inputs, options.y_dtype, Average(())).terms(formula)
+        inputs |= Named(signs=_unpack(options, inputs.signs))
+    found = ArrayEvaluator(inputs, options.y_dtype, Average(())).terms(formula)
+    return found if found.signs is None else found | Named(signs=_pack(options, found.signs))
 
 
-def _pack(bits: jax.Array, rank: int) -> jax.Array:
-    """After any batch axes, from `(*positions, words, WORD)` to `(words, *positions)`."""
-    places = jax.lax.broadcasted_iota(jnp.int32, (1,) * (bits.ndim - 1) + (WORD,), bits.ndim - 1)
-    return jnp.moveaxis((bits.astype(jnp.int32) << places).sum(-1, jnp.int32), -1, 1 - rank)
+def _pack(options: Options, values: jax.Array) -> jax.Array:
+    """A bit for each positive value. After any batch axes, the result is `(words, *positions)`."""
+    if options.words:
+        values = values.reshape(*values.shape[:-1], options.words, WORD)
+    places = jax.lax.broadcasted_iota(
+        jnp.int32, (1,) * (values.ndim - 1) + (WORD,), values.ndim - 1
+    )
+    words = ((values > 0).astype(jnp.int32) << places).sum(-1, jnp.int32)
+    return jnp.moveaxis(words, -1, -1 - options.axis)
 
 
-def _unpack(signs: jax.Array, rank: int) -> jax.Array:
+def _unpack(options: Options, signs: jax.Array) -> jax.Array:
     places = jax.lax.broadcasted_iota(jnp.int32, (1,) * signs.ndim + (WORD,), signs.ndim)
-    return (jnp.moveaxis(signs, 1 - rank, -1)[..., None] >> places) & 1 == 1
+    bits = (jnp.moveaxis(signs, -1 - options.axis, -1)[..., None] >> places) & 1 == 1
+    return jax.lax.collapse(bits, bits.ndim - 2) if options.words else bits

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from pallasnorm._operands import Named, broadcast_shape
 from pallasnorm.formulas._derivatives import reads
 from pallasnorm.formulas._expressions import Formula, input_named, substitute
-from pallasnorm.kernels._channel_norm.gradients import SUMS, Passes, for_a_pass
+from pallasnorm.kernels._channel_norm.gradients import SUMS, Passes, for_a_pass, relu_input
+from pallasnorm.kernels._channel_norm.operands import WORD
 from pallasnorm.kernels._matmul_norm import limits
 from pallasnorm.kernels._target import Target
 from pallasnorm.ops._arithmetic import Average, moments
@@ -49,8 +50,10 @@ def _compute(given: Spec, kernels: Run | None) -> _Arrays:
     def on_kernels(spec: Any) -> _Arrays:
         assert kernels is not None
         wanted = spec.options.dtypes.map(Result) | channel_norm.STATISTICS
-        inputs = spec.inputs.dropping(["x"]) | factors
-        return kernels(_Forward(spec.options, spec.replicas), inputs, wanted)
+        inputs, options = spec.inputs.dropping(["x"]) | factors, spec.options
+        if relu_input(options) is not None and given.shape[-1] % WORD == 0:
+            options = dataclasses.replace(options, words=given.shape[-1] // WORD)
+        return kernels(_Forward(options, spec.replicas), inputs, wanted)
 
     if kernels is None:  # Its backward pass computes the product again, as the kernels' does.
         results: _Arrays = jax.checkpoint(by_reference)(factors, given.inputs)
@@ -91,12 +94,16 @@ class _OfProduct(channel_norm.ChannelOperation):
         return limits.why_unsupported(rows, depth, channels, [inputs.input.dtype], target)
 
     def needs_whole(self, label: Label) -> bool:
-        return label in ("channels", "depth")
+        return label in ("channels", "depth", "words")
+
+    def fixed_sizes(self) -> dict[Label, int]:
+        return {"words": self.options.words or 1}
 
     def labelled(self, names: Iterable[str]) -> Named[Labels]:
         *rows, channels = self.x_axes
         factors = Named(input=(*rows, "depth"), matrix=(*rows, "depth", channels))
-        return super().labelled(names).dropping(["x"]) | factors
+        found = super().labelled(names).dropping(["x"])
+        return found | factors | Named(signs=("words", *rows)).only(found)
 
     def _total(self, inputs: _Arrays) -> Result:
         """A sum over the rows."""
@@ -166,7 +173,8 @@ class _Forward(_InPasses, channel_norm.Forward):
         if self.replicas:
             mean, var = moments(found.mean, Average((), replicas=self.replicas), found.var)
             found = Named(mean=mean, var=var)
-        formula = options.formula.only(wanted).map(functools.partial(for_a_pass, options))
+        formula = (options.formula | Named(signs=options.formula.y)).only(wanted)
+        formula = formula.map(functools.partial(for_a_pass, options))
         return found | self._run_pass(run, "forward", formula, inputs | found, wanted.only(formula))
 
     def backward(self) -> "_Backward":
