@@ -54,6 +54,7 @@ def main() -> None:
             run["cases"].append(
                 report.entry(case, suites[case], times, failures | untimed, run["roof_tb_per_s"])
             )
+            report.save(run, options.out)
     print(report.write(run, options.out))
     if any(report.OURS in row["failures"] for row in run["cases"]):
         sys.exit("pallasnorm failed a case.")

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import itertools
 import math
+import random
 
 import jax
 import jax.numpy as jnp
@@ -294,10 +295,11 @@ SUITES = {
     ],
     "row_grid": _row_grid([128, 1152, 8320, 32768]),
     "batch_grid": _batch_grid()[::11],
-    "full_row_grid": _row_grid(range(128, 32768 + 1, 128)),
-    "full_batch_grid": _batch_grid(),
 }
-DEFAULT_SUITES = [name for name in SUITES if not name.startswith("full")]
+DEFAULT_SUITES = list(SUITES)
+for _name, _grid in ("row", _row_grid(range(128, 32768 + 1, 128))), ("batch", _batch_grid()):
+    SUITES[f"full_{_name}_grid"] = _grid
+    SUITES[f"random_{_name}_grid"] = random.Random(0).sample(_grid, math.ceil(len(_grid) / 8))
 
 
 def add_argument(parser: argparse.ArgumentParser) -> None:

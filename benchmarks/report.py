@@ -38,10 +38,15 @@ def entry(
     }
 
 
-def write(run: dict[str, Any], folder: Path) -> str:
-    """Returns the table."""
+def save(run: dict[str, Any], folder: Path) -> None:
+    """Writes the cases so far, so that a run that is stopped keeps them."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "kernels.json").write_text(as_json(run))
+
+
+def write(run: dict[str, Any], folder: Path) -> str:
+    """Returns the table."""
+    save(run, folder)
     (folder / "kernels.md").write_text(text := table(run))
     _plot_widths(run, folder / "bandwidth.png")
     _plot_headline(run, folder / "headline.png")

@@ -34,17 +34,18 @@ def test_past_a_limit_the_norm_runs_alone(reason):
 
 
 @pytest.mark.parametrize(
-    ("card", "batch", "depth", "words"),
+    ("card", "batch", "channels", "words"),
     [
-        ("9.0", 128, 64, JOINS),
-        ("9.0", 8, 64, "L2 can hold it"),
-        ("9.0", 128, 24, "part empty"),
-        ("8.0", 128, 64, "need a Hopper GPU"),
+        ("9.0", 128, 256, JOINS),
+        ("9.0", 128, 144, JOINS),
+        ("9.0", 8, 256, "L2 can hold it"),
+        ("9.0", 256, 80, "tile of 64 empty"),
+        ("8.0", 128, 256, "need a Hopper GPU"),
     ],
 )
-def test_the_default_depends_on_the_shape_and_the_card(card, batch, depth, words, pretend_gpu):
+def test_the_default_depends_on_the_shape_and_the_card(card, batch, channels, words, pretend_gpu):
     pretend_gpu(card)
-    unit = dataclasses.replace(FIRST, shape=(batch, 56, 56, depth))
+    unit = dataclasses.replace(FIRST, shape=(batch, 56, 56, 24), channels=channels)
     [site] = pallasnorm.explain(pallasnorm.fuse(unit), *unit.types()).sites
     assert words in site.products[0]
 

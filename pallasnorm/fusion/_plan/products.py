@@ -1,6 +1,7 @@
 """Decides how a norm's call is combined with the matrix products and other readers beside it."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,7 @@ _ROWS_A_COLUMN = 2
 # Recomputing a product in each pass trades four passes over its result for two over its input.
 _LEAST_WIDENING = 2
 _CACHED_BYTES = 64 << 20
+_LEAST_FILL = 0.75  # A pass takes about as long for the padding of its tiles as for real channels.
 
 
 def serving(graph: Graph, match: Match, shard: costs.Shard, policy: Policy) -> Match:
@@ -58,10 +60,8 @@ def with_product_before(graph: Graph, match: Match, shard: costs.Shard) -> Match
             raise CannotFuse(
                 f"its result is under {_CACHED_BYTES >> 20} MiB a device, so L2 can hold it"
             )
-        if depth % WGMMA_M or x.shape[-1] % WGMMA_M:
-            raise CannotFuse(
-                f"its channels are no multiples of {WGMMA_M}, so tiles would be part empty"
-            )
+        if x.shape[-1] < _LEAST_FILL * WGMMA_M * math.ceil(x.shape[-1] / WGMMA_M):
+            raise CannotFuse(f"its channels would leave much of a tile of {WGMMA_M} empty")
     if size // x.shape[-1] % ROW_MULTIPLE:
         raise CannotFuse(f"a device's rows are no multiple of {ROW_MULTIPLE}")
     if reason := costs.why_unsupported(joined, shard):

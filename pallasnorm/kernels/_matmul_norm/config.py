@@ -22,6 +22,7 @@ class Problem:
     Attributes:
       reads: How many arrays of the product's shape it reads.
       writes: How many such arrays it writes to shared memory, for TMA or for `wgmma`.
+      has_functions: Whether its formula has any, such as `exp`. They need more registers.
       reads_signs: Whether it also reads ReLU's mask as bits, and `writes_signs` likewise.
       has_d_matrix: Whether it computes the matrix's gradient, `inputᵀ @ d_x`.
       has_d_input: Whether it computes the input's gradient, `d_x @ matrixᵀ`.
@@ -33,6 +34,7 @@ class Problem:
     channels: int
     reads: int = 0
     writes: int = 0
+    has_functions: bool = False
     reads_signs: bool = False
     writes_signs: bool = False
     has_d_matrix: bool = False
@@ -51,6 +53,7 @@ class Config:
       name: The name of the pass that this config is for.
       channels: The width of a strip, which is a range of the matrix's columns.
       rows: The height of a tile.
+      fragments: Into how many ranges of channels a tile is split, to take fewer registers.
       stages: The depth of the TMA pipeline.
       splits: The blocks that share a strip. They take its tiles round-robin.
     """
@@ -58,6 +61,7 @@ class Config:
     name: str
     channels: int
     rows: int
+    fragments: int = 1
     stages: int
     splits: int
 
@@ -82,21 +86,28 @@ def candidates(problem: Problem, target: Target) -> Iterator[Config]:
     """The configs, best first. A block stalls on its own `wgmma`s, so an SM needs several."""
     whole = cdiv(problem.channels, WGMMA_M) * WGMMA_M
     widths = [whole] if problem.has_d_input else range(WGMMA_M, min(whole, 256) + 1, WGMMA_M)
-    # With no x-sized array to read or write, the fixed cost per tile matters more.
-    enough_rows = 32 if problem.reads + problem.writes else 64
     heights = (WGMMA_M, 128) if problem.writes_signs else (16, 32, WGMMA_M, 128)
     ranked = []
-    for channels, rows, stages in itertools.product(widths, heights, (2, 3, 4)):
-        config = Config(name=problem.name, channels=channels, rows=rows, stages=stages, splits=1)
-        if not (blocks := _blocks_per_sm(problem, config, target)):
+    for channels, rows, fragments, stages in itertools.product(widths, heights, (1, 2), (2, 3, 4)):
+        config = Config(
+            name=problem.name,
+            channels=channels,
+            rows=rows,
+            fragments=fragments,
+            stages=stages,
+            splits=1,
+        )
+        blocks = _blocks_per_sm(problem, config, target)
+        if not blocks or channels % (fragments * WGMMA_M):
             continue
         strips = cdiv(problem.channels, channels)
         splits = min(max(blocks * target.multiprocessors // strips, 1), cdiv(problem.rows, rows))
         merit = (
             min(blocks, 2),
             -strips * channels,
+            min(rows, 64),  # With fewer rows, `wgmma` waits for shared memory.
+            -fragments,
             min(channels, 128),
-            min(rows, enough_rows),
             min(blocks, 3),
             rows * channels,
             channels,
@@ -114,8 +125,10 @@ def _blocks_per_sm(problem: Problem, config: Config, target: Target) -> int:
     shared += tile // 8 * (config.stages * problem.reads_signs + problem.writes_signs)
     shared += shared_memory.ALIGNMENT  # The mbarriers.
     # The accumulators, then the other registers, fitted to ptxas's counts.
-    registers = (tile + config.channels * depth * problem.has_d_matrix) // 128
-    registers += 40 + config.channels // 8 + tile // 256 * max(problem.reads + problem.writes, 1)
+    fragment = tile // config.fragments
+    registers = (fragment + config.channels * depth * problem.has_d_matrix) // 128
+    temporaries = max(problem.reads + problem.writes + 2 * problem.has_functions, 1)
+    registers += 40 + config.channels // 8 + fragment // 256 * temporaries
     if registers > 264:
         return 0
     by_registers = _SM_REGISTERS // (128 * min(registers, 255))

@@ -1,12 +1,14 @@
 """One pass over a matrix product that is never stored: each tile is computed, then consumed.
 
     for each tile of rows, in a TMA pipeline:
-        x = input @ matrix                      on wgmma, in float32
-        store the formula's results of x's shape; accumulate the per-channel results
+        for each fragment of its channels:
+            x = input @ matrix                  on wgmma, in float32
+            store the formula's results of x's shape; accumulate the per-channel results
+        pack the signs of y                     where a ReLU's mask is saved
         d_matrix += inputᵀ @ d_x                where the formula has x's cotangent
         d_input = d_x @ matrixᵀ
 
-Registers hold each tile transposed, with the channels along wgmma's M. A thread then holds two of
+Registers hold a fragment transposed, with the channels along wgmma's M. A thread then holds two of
 every 64 channels, so their parameters and sums take few registers, and d_x can be a wgmma operand
 in the layout that it already has.
 """
@@ -24,6 +26,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasnorm._operands import Named
+from pallasnorm.formulas._evaluation import functions_in
 from pallasnorm.formulas._expressions import Expr, Formula, nodes_of
 from pallasnorm.kernels._channel_norm.operands import WORD
 from pallasnorm.kernels._common.arithmetic import Arithmetic, GpuArithmetic
@@ -35,6 +38,7 @@ from pallasnorm.kernels._matmul_norm.config import Config, Problem, swizzle_byte
 from pallasnorm.kernels._target import Target
 
 type Arrays = Named[jax.Array]
+type _Known = dict[Expr, Any]
 
 _TILE = plgpu.Layout.WGMMA
 _CHANNELS = _TILE.reduce(1)
@@ -76,6 +80,7 @@ class Pass:
             channels=matrix.shape[1],
             reads=len(elements.dropping(["signs"]).values()),
             writes=len(self.elements.values()),
+            has_functions=functions_in(self.expressions) > 0,
             reads_signs=elements.signs is not None,
             writes_signs=self.signs_of is not None,
             has_d_matrix=self.has_d_matrix,
@@ -85,7 +90,7 @@ class Pass:
 
 @dataclasses.dataclass(frozen=True)
 class _Fragment:
-    """The shape of a tile in registers."""
+    """The shape of the part of a tile that registers hold at a time."""
 
     shape: tuple[int, int]
     layout = _TILE
@@ -190,28 +195,36 @@ class _Block:
         config, block = self.config, lax.axis_index("block")
         strips = cdiv(self.problem.channels, config.channels)
         self.split, self.strip = lax.div(block, strips), lax.rem(block, strips)
-        self.columns = pl.ds(self.strip * config.channels, config.channels)
         self.tiles = cdiv(self.problem.rows, config.rows)
-        self.fragment = _Fragment((config.channels, config.rows))
+        self.fragment = _Fragment((config.channels // config.fragments, config.rows))
+        self.starts = range(0, config.channels, self.fragment.shape[0])
 
     def run(self) -> None:
-        plgpu.copy_gmem_to_smem(
-            self.matrix_gmem.at[:, self.columns], self.matrix_smem, self.barrier
-        )
-        known = self._per_channel()
+        columns = pl.ds(self.strip * self.config.channels, self.config.channels)
+        plgpu.copy_gmem_to_smem(self.matrix_gmem.at[:, columns], self.matrix_smem, self.barrier)
+        known = list(map(self._per_channel, self.starts))
         plgpu.barrier_wait(self.barrier)
         if self.plan.has_d_matrix:
             accumulator = plgpu.ACC(self.matrix_smem.shape[::-1], jnp.float32)
-            pl.run_scoped(functools.partial(self._loop, known), accumulator)
+
+            def loop(d_matrix: Ref) -> None:
+                self._loop(known, d_matrix)
+                self.partial_gmem.d_matrix[self.split, columns] = d_matrix[...]
+
+            pl.run_scoped(loop, accumulator)
         else:
             self._loop(known, None)
         plgpu.wait_smem_to_gmem(0)
 
-    def _per_channel(self) -> dict[Expr, Any]:
-        """Evaluates the per-channel subexpressions once, before the loop."""
+    def _columns(self, start: int) -> Any:
+        """The matrix's columns in the fragment that has this `start` within the strip."""
+        return pl.ds(self.strip * self.config.channels + start, self.fragment.shape[0])
+
+    def _per_channel(self, start: int) -> _Known:
+        """Evaluates a fragment's per-channel subexpressions once, before the loop."""
 
         def load(ref: Ref) -> jax.Array:
-            vector = plgpu.load(ref.at[self.columns], layout=_CHANNELS, optimized=False)
+            vector = plgpu.load(ref.at[self._columns(start)], layout=_CHANNELS, optimized=False)
             return self.fragment.broadcast(vector)
 
         channels = self.channels_gmem.map(load).named()
@@ -221,7 +234,7 @@ class _Block:
                 evaluate(node)
         return evaluate.values
 
-    def _loop(self, known: dict[Expr, Any], d_matrix: Ref | None) -> None:
+    def _loop(self, known: list[_Known], d_matrix: Ref | None) -> None:
         config, names = self.config, list(self.read_gmem.named())
 
         def tile_at(step: jax.Array) -> jax.Array:
@@ -235,95 +248,104 @@ class _Block:
                 transforms=_swizzled(self.problem, config, name),
             )
 
-        def step(indices: tuple[jax.Array], *rest: Any) -> tuple[jax.Array, Arrays]:
-            smem = Named(**dict(zip(names, rest[:-1], strict=True)))
-            return self._on_tile(tile_at(*indices), smem, known, d_matrix, *rest[-1])
+        def step(indices: tuple[jax.Array], *rest: Any) -> tuple[jax.Array, list[Arrays]]:
+            *refs, (count, sums) = rest
+            smem, tile = Named(**dict(zip(names, refs, strict=True))), tile_at(*indices)
+            rows = jnp.minimum(self.problem.rows - tile * config.rows, config.rows)
+            on_fragment = functools.partial(self._on_fragment, smem, rows, count)
+            sums = list(map(on_fragment, self.starts, known, sums))
+            self._finish_tile(tile, smem.input, d_matrix)
+            return count + rows.astype(jnp.float32), sums
 
-        zeros = plgpu.layout_cast(jnp.zeros(config.channels, jnp.float32), _CHANNELS)
+        sums_gmem = self.partial_gmem.dropping(["d_matrix"])
+        zeros = plgpu.layout_cast(jnp.zeros(self.fragment.shape[0], jnp.float32), _CHANNELS)
         _, sums = plgpu.emit_pipeline(
             step,
             grid=(lax.div(self.tiles - self.split + config.splits - 1, config.splits),),
             in_specs=list(map(spec, names)),
             max_concurrent_steps=config.stages,
-            init_carry=(
-                jnp.float32(0),
-                self.partial_gmem.dropping(["d_matrix"]).map(lambda _: zeros),
-            ),
+            init_carry=(jnp.float32(0), [sums_gmem.map(lambda _: zeros)] * config.fragments),
         )(*self.read_gmem.values())
-        sums |= Named(d_matrix=None if d_matrix is None else d_matrix[...])
-        for total, ref in sums.zip(self.partial_gmem):
-            ref[self.split, self.columns] = total
+        for start, totals in zip(self.starts, sums, strict=True):
+            for total, ref in totals.zip(sums_gmem):
+                ref[self.split, self._columns(start)] = total
 
-    def _on_tile(
+    def _on_fragment(
         self,
-        tile: jax.Array,
         smem: Named[Ref],
-        known: dict[Expr, Any],
-        d_matrix: Ref | None,
+        rows: jax.Array,
         count: jax.Array,
+        start: int,
+        known: _Known,
         sums: Arrays,
-    ) -> tuple[jax.Array, Arrays]:
-        """`count` is the number of rows in the `sums` so far."""
-        plan, results = self.plan, self.results_smem
-        x = _product(self.matrix_smem.T, smem.input.T)
-        operands = smem.dropping(["input", "signs"]).map(_load) | Named(x=x)
-        operands |= smem.having(["signs"]).map(signs.load)
+    ) -> Arrays:
+        """Stores its results to shared memory, and adds its `rows` to the `count` in `sums`."""
+        plan, width = self.plan, self.fragment.shape[0]
+
+        def transposed(tile: Ref) -> Ref:
+            return tile.at[:, pl.ds(start, width)].T
+
+        x = _product(transposed(self.matrix_smem), smem.input.T)
+        operands = smem.dropping(["input", "signs"]).map(transposed).map(_load) | Named(x=x)
+        operands |= smem.having(["signs"]).map(lambda words: signs.load(words, start, width))
         evaluate = TileEvaluator(self.arithmetic, self.fragment, operands.named())
         evaluate.values |= known
-        rows = jnp.minimum(self.problem.rows - tile * self.config.rows, self.config.rows)
-        masked, added = functools.partial(self._zero_outside, rows), rows.astype(jnp.float32)
+        masked = functools.partial(self._zero_outside, start, rows)
 
-        if results.values():  # Wait until TMA and `wgmma` have read the previous results.
+        # Wait until TMA and `wgmma` have read the previous tile's results.
+        if self.results_smem.values() and not start:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for name, result in plan.elements.named().items():
-            _store(
-                results[name],
-                masked(evaluate.as_tile(result)) if name == "d_x" else evaluate.to_store(result),
-            )
-        sums |= plan.summed.map(lambda term, a: a + masked(evaluate.as_tile(term)).sum(1), sums)
+            value = masked(evaluate.as_tile(result)) if name == "d_x" else evaluate.to_store(result)
+            _store(transposed(self.results_smem[name]), value)
         if plan.moments_of:
-            sums |= _merge_tile(
-                sums, count, evaluate.as_tile(plan.moments_of), added, self.fragment, masked
-            )
+            h, total = evaluate.as_tile(plan.moments_of), count + rows.astype(jnp.float32)
+            sums |= _welford(sums, count, total, h, self.fragment, masked)
+        return sums | plan.summed.map(
+            lambda term, a: a + masked(evaluate.as_tile(term)).sum(1), sums
+        )
+
+    def _finish_tile(self, tile: jax.Array, input_smem: Ref, d_matrix: Ref | None) -> None:
+        """Computes what needs all of a tile's fragments, and starts the results' copies."""
+        results = self.results_smem
         plgpu.commit_smem()
-        if plan.signs_of:
-            signs.store(results.signs, results[plan.signs_of])
+        if self.plan.signs_of:
+            signs.store(results.signs, results[self.plan.signs_of])
             plgpu.commit_smem()
         if d_matrix is not None:
-            plgpu.wgmma(d_matrix, results.d_x.T, smem.input)
+            plgpu.wgmma(d_matrix, results.d_x.T, input_smem)
         if results.d_input is not None:
-            _store(results.d_input, _product(self.matrix_smem, results.d_x.T))
+            _store(results.d_input.T, _product(self.matrix_smem, results.d_x.T))
             plgpu.commit_smem()
         for name, ref in self.written_gmem.named().items():
             blocks = zip(self._block_index(name, tile), results[name].shape, strict=True)
             plgpu.copy_smem_to_gmem(results[name], ref.at[*(pl.ds(i * n, n) for i, n in blocks)])
         plgpu.wgmma_wait(0)  # The pipeline is about to overwrite this tile's input.
-        return count + added, sums
 
     def _block_index(self, name: str, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Always traced values: Pallas rejects a tile that overruns from a constant start."""
         return (self.strip, tile) if name == "signs" else (tile, self.strip * (name not in _NARROW))
 
-    def _zero_outside(self, rows: jax.Array, value: jax.Array) -> jax.Array:
+    def _zero_outside(self, start: int, rows: jax.Array, value: jax.Array) -> jax.Array:
         """Masks a value. TMA zero-fills out of bounds, but a formula may map zero to anything."""
         problem, shape = self.problem, self.fragment.shape
-        limits = problem.channels - self.strip * self.config.channels, rows
+        limits = problem.channels - self.strip * self.config.channels - start, rows
         for axis, size in enumerate((problem.channels, problem.rows)):
-            if size % shape[axis]:
+            if size % (self.config.channels, self.config.rows)[axis]:
                 index = plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=_TILE)
                 value = jnp.where(index < limits[axis], value, 0.0)
         return value
 
 
-def _merge_tile(
+def _welford(
     moments: Arrays,
     count: jax.Array,
+    new_count: jax.Array,
     x: jax.Array,
-    added: jax.Array,
     fragment: _Fragment,
     masked: Callable[[jax.Array], jax.Array],
 ) -> Arrays:
-    """Merges a tile's moments into those of `count` rows, by Welford's update."""
+    """Adds a fragment to the moments of `count` rows, by Welford's update."""
 
     def first_row() -> jax.Array:
         row = plgpu.broadcasted_iota(jnp.int32, x.shape, 1, layout=_TILE)
@@ -333,7 +355,7 @@ def _merge_tile(
     mean = lax.cond(count == 0, first_row, lambda: moments.mean)
     deviations = masked(x - fragment.broadcast(mean))
     total, squares = deviations.sum(1), lax.square(deviations).sum(1)
-    shift = total * (1 / (count + added))
+    shift = total * (1 / new_count)
     return Named(
         mean=mean + shift, squares=moments.squares + jnp.maximum(squares - total * shift, 0.0)
     )
@@ -348,11 +370,11 @@ def _product(left: Ref, right: Ref) -> jax.Array:
 
 
 def _load(smem: Ref) -> jax.Array:
-    return plgpu.load(smem.T, layout=_TILE).astype(jnp.float32)
+    return plgpu.load(smem, layout=_TILE).astype(jnp.float32)
 
 
 def _store(smem: Ref, value: jax.Array) -> None:
-    smem.T[...] = value.astype(smem.dtype)
+    smem[...] = value.astype(smem.dtype)
 
 
 def _tile_shape(problem: Problem, config: Config, name: str) -> tuple[int, int]:

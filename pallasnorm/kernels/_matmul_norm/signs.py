@@ -23,9 +23,9 @@ def store(signs_smem: Ref, y_smem: Ref) -> None:
         signs_smem[word] = jnp.where(y[:, word * WORD : (word + 1) * WORD] > 0, bits, 0).sum(1)
 
 
-def load(signs_smem: Ref) -> jax.Array:
-    """A `(channels, rows)` tile that is 1 where the bit is set, and else 0."""
-    words, rows = signs_smem.shape
+def load(signs_smem: Ref, start: int, channels: int) -> jax.Array:
+    """A `(channels, rows)` fragment from channel `start`: 1 where the bit is set, and else 0."""
+    rows = signs_smem.shape[1]
     channel = plgpu.broadcasted_iota(jnp.int32, (WGMMA_M, rows), 0, layout=_TILE)
 
     def broadcast(word: int) -> jax.Array:
@@ -36,4 +36,4 @@ def load(signs_smem: Ref) -> jax.Array:
         word = jnp.where(channel < WORD, broadcast(first), broadcast(first + 1))
         return jnp.where(word & (1 << (channel & WORD - 1)) != 0, 1.0, 0.0)
 
-    return jnp.concatenate([unpack(first) for first in range(0, words, WGMMA_M // WORD)])
+    return jnp.concatenate([unpack(c // WORD) for c in range(start, start + channels, WGMMA_M)])
