@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -45,9 +45,13 @@ _FUNCTIONS = set(
 )
 
 
-def functions_in(expressions: Iterable[Expr]) -> int:
-    """How many of their nodes take more than an instruction or two."""
-    return sum(node.op in _FUNCTIONS for node in nodes_of(expressions))
+def functions_in(expressions: Iterable[Expr], hoisted: Collection[str] = ()) -> int:
+    """How many of their nodes take more than an instruction or two.
+
+    A node that reads only `hoisted` inputs is computed before the loop, and is not counted.
+    """
+    nodes = nodes_of(expressions)
+    return sum(node.op in _FUNCTIONS and not node.inputs.issubset(hoisted) for node in nodes)
 
 
 def may_be_nan(expressions: Iterable[Expr], varying: Iterable[str]) -> bool:

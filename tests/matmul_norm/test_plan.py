@@ -34,18 +34,21 @@ def test_past_a_limit_the_norm_runs_alone(reason):
 
 
 @pytest.mark.parametrize(
-    ("card", "batch", "channels", "words"),
+    ("card", "batch", "depth", "channels", "words"),
     [
-        ("9.0", 128, 256, JOINS),
-        ("9.0", 128, 144, JOINS),
-        ("9.0", 8, 256, "L2 can hold it"),
-        ("9.0", 256, 80, "tile of 64 empty"),
-        ("8.0", 128, 256, "need a Hopper GPU"),
+        ("9.0", 128, 64, 256, JOINS),
+        ("9.0", 128, 24, 144, JOINS),
+        ("9.0", 8, 64, 256, "L2 can hold it"),
+        ("9.0", 256, 40, 80, "tile of 64 empty"),
+        ("9.0", 128, 72, 144, "tile of 64 empty"),
+        ("8.0", 128, 64, 256, "need a Hopper GPU"),
     ],
 )
-def test_the_default_depends_on_the_shape_and_the_card(card, batch, channels, words, pretend_gpu):
+def test_the_default_depends_on_the_shape_and_the_card(
+    card, batch, depth, channels, words, pretend_gpu
+):
     pretend_gpu(card)
-    unit = dataclasses.replace(FIRST, shape=(batch, 56, 56, 24), channels=channels)
+    unit = Unit((batch, 56, 56, depth), channels)
     [site] = pallasnorm.explain(pallasnorm.fuse(unit), *unit.types()).sites
     assert words in site.products[0]
 
@@ -77,6 +80,15 @@ def test_the_product_is_not_saved():
     y = jax.eval_shape(fused, *unit.types())
     assert y.shape not in dict(saved)
     assert (site.kept_bytes, site.freed_bytes) == (0, 2 * y.size)
+
+
+def test_the_mask_after_a_residual_is_saved_as_bits():
+    unit = Unit()
+    with pallasnorm.use_implementation("pallas"):
+        saved = dict(saved_arrays(pallasnorm.fuse(lambda *args: unit(*args)[0]), *unit.types()))
+    *rows, _ = unit.shape
+    assert (unit.channels // 32, *rows) in saved
+    assert (*rows, unit.channels) not in saved
 
 
 COMMON = {

@@ -16,6 +16,8 @@ UNITS = {
     "a strided shortcut": Unit((2, 7, 11, 64), 128, None, has_residual=False, stride=2),
     "MobileNet's first": Unit((2, 6, 6, 16), 96, nn.relu6, has_residual=False),
     "ragged in all three sizes": Unit((8, 5, 5, 24), 144, nn.relu6, has_residual=False),
+    "a mask whose bits end inside a tile": Unit((8, 5, 5, 32), 160),
+    "a mask that is no whole words": Unit((8, 3, 3, 16), 48),
     "a Dense layer with a bias": Unit((168, 40), 80, nn.silu, has_bias=True, is_dense=True),
     "float16": Unit((3, 56, 96), 320, nn.gelu, is_dense=True, dtype=F16),
 }

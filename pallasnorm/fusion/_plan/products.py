@@ -28,7 +28,8 @@ _ROWS_A_COLUMN = 2
 # Recomputing a product in each pass trades four passes over its result for two over its input.
 _LEAST_WIDENING = 2
 _CACHED_BYTES = 64 << 20
-_LEAST_FILL = 0.75  # A pass takes about as long for the padding of its tiles as for real channels.
+# A pass takes as long for a tile's padding as for real channels. A deep product has less to spare.
+_LEAST_FILL, _LEAST_DEEP_FILL = 0.75, 0.9
 
 
 def serving(graph: Graph, match: Match, shard: costs.Shard, policy: Policy) -> Match:
@@ -60,7 +61,8 @@ def with_product_before(graph: Graph, match: Match, shard: costs.Shard) -> Match
             raise CannotFuse(
                 f"its result is under {_CACHED_BYTES >> 20} MiB a device, so L2 can hold it"
             )
-        if x.shape[-1] < _LEAST_FILL * WGMMA_M * math.ceil(x.shape[-1] / WGMMA_M):
+        fill = x.shape[-1] / (WGMMA_M * math.ceil(x.shape[-1] / WGMMA_M))
+        if fill < (_LEAST_FILL if depth <= WGMMA_M else _LEAST_DEEP_FILL):
             raise CannotFuse(f"its channels would leave much of a tile of {WGMMA_M} empty")
     if size // x.shape[-1] % ROW_MULTIPLE:
         raise CannotFuse(f"a device's rows are no multiple of {ROW_MULTIPLE}")

@@ -42,10 +42,8 @@ def launch(
 def configs(
     options: Options, inputs: Arrays, wanted: Named[Shape], target: Target, *, step: str
 ) -> Iterator[rules.Config]:
-    plan, (input, matrix, elements, _) = _plan(
-        options, step, wanted, target, _as_matrices(options, inputs)
-    )
-    return rules.candidates(plan.problem(input, matrix, elements), target)
+    plan, arrays = _plan(options, step, wanted, target, _as_matrices(options, inputs))
+    return rules.candidates(plan.problem(*arrays), target)
 
 
 def _launch(
@@ -57,11 +55,11 @@ def _launch(
     inputs: Arrays,
 ) -> Arrays:
     """Launches the pass on matrices that have no batch axes."""
-    plan, (input, matrix, elements, channels) = _plan(options, step, wanted, target, inputs)
-    config = rules.choose(plan.problem(input, matrix, elements), target, given)
-    found = one_pass.launch(plan, config, target, input, matrix, elements, channels)
+    plan, arrays = _plan(options, step, wanted, target, inputs)
+    config = rules.choose(plan.problem(*arrays), target, given)
+    found = one_pass.launch(plan, config, target, *arrays)
     if plan.moments_of:
-        return _merge_splits(found, one_pass.rows_of_splits(len(input), config))
+        return _merge_splits(found, one_pass.rows_of_splits(len(inputs.input), config))
 
     sums = {term: found[name].sum(0) for name, term in plan.summed.named().items()}
     results, depth = found.only(wanted), len(inputs.matrix)
@@ -103,7 +101,7 @@ def _plan(
     )
     if wanted.input is not None:
         # If a block cannot hold whole rows, XLA computes the input's gradient from d_x.
-        fits = rules.fits_one_strip(plan.problem(input, matrix, elements), target)
+        fits = rules.fits_one_strip(plan.problem(input, matrix, elements, channels), target)
         result = Named(d_input=dtype) if fits else Named(d_x=dtype)
         plan = dataclasses.replace(plan, written=plan.written | result)
     return plan, (input, matrix, elements, channels.map(jnp.ravel))

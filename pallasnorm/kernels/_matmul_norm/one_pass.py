@@ -72,7 +72,9 @@ class Pass:
     def expressions(self) -> list[Expr]:
         return [*self.elements.values(), *self.summed.values(), *filter(None, [self.moments_of])]
 
-    def problem(self, input: jax.Array, matrix: jax.Array, elements: Arrays) -> Problem:
+    def problem(
+        self, input: jax.Array, matrix: jax.Array, elements: Arrays, channels: Arrays
+    ) -> Problem:
         return Problem(
             name=self.name,
             rows=len(input),
@@ -80,7 +82,7 @@ class Pass:
             channels=matrix.shape[1],
             reads=len(elements.dropping(["signs"]).values()),
             writes=len(self.elements.values()),
-            has_functions=functions_in(self.expressions) > 0,
+            has_functions=functions_in(self.expressions, channels.named()) > 0,
             reads_signs=elements.signs is not None,
             writes_signs=self.signs_of is not None,
             has_d_matrix=self.has_d_matrix,
@@ -116,7 +118,7 @@ def launch(
 
     `elements` are `(rows, channels)`, and `channels` are vectors.
     """
-    problem = plan.problem(input, matrix, elements)
+    problem = plan.problem(input, matrix, elements, channels)
     strips = cdiv(problem.channels, config.channels)
     width, depth = strips * config.channels, problem.padded_depth
     shapes = {"d_input": input.shape, "signs": (problem.channels // WORD, len(input))}
