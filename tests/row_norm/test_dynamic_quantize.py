@@ -127,6 +127,7 @@ def test_zeros_a_nan_and_an_infinity(quantize, implementation):
     assert (scales[0] > 0).all()
     assert np.isnan(scales[1, -1])
     assert np.argwhere(~np.isfinite(scales)).tolist() == [[1, scales.shape[1] - 1], [2, 0]]
+    assert quantize.power_of_two or scales[2, 0] == np.inf
     assert np.isfinite(values[3]).all()
 
 

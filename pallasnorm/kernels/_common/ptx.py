@@ -249,11 +249,14 @@ def trigonometric(function: str) -> str:
 
 
 def division(divisor: int) -> str:
-    """PTX that multiplies by the reciprocal, then corrects the quotient by its exact remainder."""
+    """PTX that multiplies by the reciprocal, then corrects the quotient by its exact remainder.
+
+    An infinity's remainder is NaN. `min` makes that finite, so that the quotient stays infinite.
+    """
     reciprocal = _literal(1 / divisor)
     return f"""{{ .reg .f32 q, r;
         mul.rn.f32 q, $1, {reciprocal}; fma.rn.f32 r, q, {_literal(-divisor)}, $1;
-        fma.rn.f32 $0, r, {reciprocal}, q; }}"""
+        min.f32 r, r, {_literal(2.0**126)}; fma.rn.f32 $0, r, {reciprocal}, q; }}"""
 
 
 def expect_bytes(mbarrier: Value, count: int) -> None:
