@@ -26,7 +26,8 @@ CASES = """
     rope_decode:33x1x12x128:bf16 rope_mla:3x301x12x192:bf16 rms_rope:3x301x12x128:bf16
     qkv_rms_rope:3x301x18x128:bf16 rms_rope_jvp:3x301x12x96:bf16
     bn_nchw:33x65x7x7:bf16 bn_nchw:65x5x64x64:f16 bn_nchw:65x2x256x256:f16
-    bn_nchw:33x5x149x149:bf16 bn_nhwc:33x7x7x520:bf16 bn_nhwc:301x56x56x18:bf16
+    bn_nchw:33x5x149x149:bf16 bn_nchw:7x33x2x2:f16 bn_nhwc:33x7x7x520:bf16
+    bn_nhwc:301x56x56x18:bf16
     bn_relu:17x56x56x64:bf16 bn_add_relu:65x28x28x256:bf16 bn_nhwc:9x224x224x3:bf16
     gn_silu:5x16x16x1280:bf16 gn_silu:3x64x64x320:bf16 gn_silu:1x256x256x128:bf16
     gn_silu_nchw:3x320x63x63:bf16 gn_film_silu:5x64x64x128:bf16 instance:3x128x128x128:bf16

@@ -83,6 +83,7 @@ CASES = {
     "three channels last": ((2, 5, 7, 3), {"activation": "relu"}),
     "odd planes": ((3, 2, 7, 7), {"axis": 1, "dtype": F16, "activation": "silu", "residual": F32}),
     "tiny planes": ((9, 3, 2, 2), {"axis": 1, "parameters": None}),
+    "channels within a warp": ((7, 3, 2, 2), {"axis": 1, "dtype": F16, "activation": "silu"}),
     "rank 5": ((2, 2, 3, 4, 4), {"axis": 1, "dtype": BF16, "parameters": BF16}),
     "a middle axis": ((2, 3, 2, 6), {"axis": 2, "activation": "relu", "residual": F32}),
     "channels on axis 0": ((2, 40), {"axis": 0}),

@@ -1,7 +1,6 @@
 """Decides how a norm's call is combined with the matrix products and other readers beside it."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +19,7 @@ from pallasnorm.fusion._patterns.match import Match, with_formula
 from pallasnorm.fusion._patterns.matmul import Matmul, moved_axis, parameter_of
 from pallasnorm.fusion._patterns.projections import terms_of
 from pallasnorm.fusion._plan import costs
+from pallasnorm.kernels._common.axes import cdiv
 from pallasnorm.kernels._matmul_norm.config import WGMMA_M
 from pallasnorm.kernels._matmul_norm.limits import ROW_MULTIPLE
 
@@ -61,7 +61,7 @@ def with_product_before(graph: Graph, match: Match, shard: costs.Shard) -> Match
             raise CannotFuse(
                 f"its result is under {_CACHED_BYTES >> 20} MiB a device, so L2 can hold it"
             )
-        fill = x.shape[-1] / (WGMMA_M * math.ceil(x.shape[-1] / WGMMA_M))
+        fill = x.shape[-1] / (WGMMA_M * cdiv(x.shape[-1], WGMMA_M))
         if fill < (_LEAST_FILL if depth <= WGMMA_M else _LEAST_DEEP_FILL):
             raise CannotFuse(f"its channels would leave much of a tile of {WGMMA_M} empty")
     if size // x.shape[-1] % ROW_MULTIPLE:

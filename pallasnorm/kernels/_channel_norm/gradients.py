@@ -67,6 +67,7 @@ def for_a_pass(options: Options, node: Expr) -> Expr:
     return rewrite(node, change)
 
 
+@functools.lru_cache(256)
 def relu_input(options: Options) -> Expr | None:
     """Returns z if y is `relu(z)` and z's sign saves reading an array, such as a residual."""
     y = options.formula["y"]

@@ -18,7 +18,7 @@ from pallasnorm.kernels._channel_norm.operands import Geometry, holds_signs
 from pallasnorm.kernels._channel_norm.tiling import Tiling, patches, slab_channels
 from pallasnorm.kernels._common import axes
 from pallasnorm.kernels._common.pipeline import Pipeline
-from pallasnorm.kernels._common.tile import SCALAR, Coords, Index, Tile, thread_index
+from pallasnorm.kernels._common.tile import SCALAR, WARP, Coords, Index, Tile, thread_index
 from pallasnorm.kernels._common.warpgroup import Ref, Warpgroup
 
 type _Key = tuple[str, int]
@@ -178,8 +178,9 @@ class TileIterator:
         """
         tile = self.tile
         if self.geometry.planar:
-            is_first = (tile.thread_columns() == 0) & (self.wg.rank == 0)
-            return jnp.where(is_first, self._own_channel(), -1), SCALAR.broadcast(value.max(axis=1))
+            channel = tile.thread_rows(self.wg.rank * tile.rows)
+            is_first = (tile.thread_columns() == 0) & (channel < slab_channels(self.geometry, tile))
+            return jnp.where(is_first, channel, -1), SCALAR.broadcast(value.max(axis=1))
         assert tile.vector <= tile.rows
         element = tile.thread_rows(self.wg.rank * tile.rows)
         number = jnp.where(tile.positions() == tile.broadcast(element), value, 0.0).sum(axis=1)
@@ -195,12 +196,14 @@ class TileIterator:
         return value
 
     def totals(self, values: Sequence[jax.Array], *, round: int) -> list[jax.Array]:
-        """All-reduces each tile over the cluster, separately for each channel."""
+        """Sums each tile over the cluster, by channel. The threads of a channel get its total."""
         if not self.geometry.planar:
             return self.wg.column_sums(self.tile, values, round=round)
         per_thread = [value.sum(axis=1) for value in values]
-        if slab_channels(self.geometry, self.tile) > 1:
-            return list(map(self.tile.broadcast, self.wg.row_sums(self.tile, per_thread)))
+        lanes = self.tile.threads * pl.next_power_of_2(self.geometry.height)
+        if lanes <= WARP and self.tiling.cluster_warpgroups == 1:
+            # A channel lies within one warp, so its sum needs no barrier.
+            return [self.tile.broadcast(self.wg.butterfly(own, lanes)) for own in per_thread]
         sums = self.wg.column_sums(SCALAR, list(map(SCALAR.broadcast, per_thread)), round=round)
         return list(map(self._as_tile, sums))
 
