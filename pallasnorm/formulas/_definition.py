@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from pallasnorm._operands import Named
-from pallasnorm.formulas._derivatives import COTANGENT, gradients, reads
-from pallasnorm.formulas._expressions import Expr, Formula, Norm, nodes_of
+from pallasnorm.formulas._derivatives import COTANGENT, crosses_norm, gradients, reads
+from pallasnorm.formulas._expressions import ZERO, Expr, Formula, Norm, nodes_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +30,19 @@ class Definition:
     @functools.cached_property
     def inputs(self) -> frozenset[str]:
         return frozenset[str]().union(*(result.inputs for result in self.formula.values()))
+
+    @functools.cached_property
+    def sloped_inputs(self) -> frozenset[str]:
+        """The inputs that have a gradient. For those that a norm reads, it must cross that norm.
+
+        A `stop_gradient` or a step such as `sign` can leave an input with none.
+        """
+        normalised = {name for norm in self.norms for name in norm.inputs}
+        return frozenset(
+            name
+            for name, gradient in gradients(self.formula).named().items()
+            if (crosses_norm(gradient) if name in normalised else gradient != ZERO)
+        )
 
     @property
     def backward_inputs(self) -> list[str]:

@@ -69,6 +69,10 @@ def _gradients(formula: Formula, cotangents: frozenset[str]) -> Formula:
     return Named(**{x.param: substitute(totals[x], saved) for x in inputs})
 
 
+def crosses_norm(gradient: Expr) -> bool:
+    return bool(nodes_of([gradient], "through_norm"))
+
+
 def saved_results(formula: Formula) -> Formula:
     return formula.where(lambda result: result.op == "rounded")
 

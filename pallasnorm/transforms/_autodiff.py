@@ -12,7 +12,7 @@ results and tangents together, and takes the form that each transformation needs
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -37,13 +37,19 @@ from pallasnorm.transforms._tangents import ByPosition, jvp_by, nonzero, of_some
 
 
 def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
-    moving = nonzero(tangents)
-    fused = {i: moving.pop(i) for i in covered(call) if i in moving}
+    return _differentiated(with_tangents, call, primals, nonzero(tangents))
+
+
+def _differentiated(
+    rule: Callable[..., Any], call: Call, primals: Sequence[jax.Array], moving: ByPosition
+) -> tuple[Any, Any]:
+    """The results and their tangents: by `rule` for the covered inputs, and XLA's for the rest."""
+    fused = {i: moving[i] for i in covered(call) if i in moving}
     if not fused:
         return bind(call, primals), reference_tangents(call, primals, moving)
-    results, found = with_tangents(call, primals, fused)
-    if moving:
-        found = jax.tree.map(lax.add, found, _recomputed_tangents(call, primals, moving))
+    results, found = rule(call, primals, fused)
+    if rest := {i: tangent for i, tangent in moving.items() if i not in fused}:
+        found = jax.tree.map(lax.add, found, _recomputed_tangents(call, primals, rest))
     return results, found
 
 
@@ -75,7 +81,7 @@ def bind_across_replicas(call: Call, inputs: Sequence[jax.Array]) -> list[jax.Ar
 def _(call: Call, primals: Any, tangents: Any) -> Any:
     [inputs], [tangents] = primals, tangents
     moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
-    results, found = linearised(call, inputs, moving)
+    results, found = _differentiated(linearised, call, inputs, moving)
     # The cotangents of shared statistics may or may not be summed over the replicas already. That
     # depends on the kind of map, so JAX differentiates those results itself.
     is_own = [any(map(call.operation.reduces_across, axes)) for axes in call.result_axes(inputs)]

@@ -140,13 +140,16 @@ class Differentiable[I: Operands[Any], O: Operands[Any], S: Operands[Any], G: Op
 ):
     """A forward pass that saves the record `S` for a kernel that writes the gradients `G`.
 
-    Each gradient has the name of its input. An input that `G` lacks gets its gradient from XLA.
+    Each gradient has the name of its input.
     """
 
-    @property
-    def has_backward(self) -> bool:
-        """Whether the fused backward pass covers these options. If not, all gradients are XLA's."""
-        return True
+    def covers(self, name: str) -> bool:
+        """Whether the fused passes give this input's derivative. If not, it is the reference's.
+
+        They must not give one that is always zero: JAX would then no longer skip the backward pass
+        of whatever computed that input.
+        """
+        return name in self.backward().axes()[1].named()
 
     @abc.abstractmethod
     def backward(self) -> Operation[Any, G]:

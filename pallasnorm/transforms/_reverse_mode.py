@@ -28,16 +28,11 @@ class _Saved:
     gradients: Operands[Result] = dataclasses.field(metadata={"static": True})
 
 
-def _gradient_axes(call: Call) -> Operands[Any]:
-    axes: Operands[Any] = call.differentiable.backward().axes()[1]
-    return axes
-
-
 def covered(call: Call) -> list[int]:
     """The positions of the inputs that the fused passes have derivatives for."""
-    is_fused = not call.is_derived and call.differentiable.has_backward
-    names = _gradient_axes(call).named() if is_fused else {}
-    return [i for i, name in enumerate(call.inputs) if name in names]
+    if call.is_derived:
+        return []
+    return [i for i, name in enumerate(call.inputs) if call.differentiable.covers(name)]
 
 
 def linearised(
@@ -66,7 +61,7 @@ def _forward(call: Call, *primals: CustomVJPPrimal) -> tuple[list[jax.Array], _S
             axes = enumerate(zip(labels, primal.value.shape, strict=True))
             broadcast = tuple(axis for axis, (label, size) in axes if size == 1 and label in sizes)
             gradients[name] = Result(primal.value.dtype, broadcast)
-    wanted = type(_gradient_axes(call))(**gradients)
+    wanted = type(operation.backward().axes()[1])(**gradients)
     saved = operation.save(call.name_inputs(inputs), results, wanted)
     return call.pick_results(results), _Saved(saved, wanted)
 

@@ -15,7 +15,7 @@ import functools
 from collections.abc import Collection
 
 from pallasnorm._operands import Named
-from pallasnorm.formulas._derivatives import gradients, reads
+from pallasnorm.formulas._derivatives import crosses_norm, gradients, reads
 from pallasnorm.formulas._expressions import (
     ONE,
     ZERO,
@@ -107,7 +107,7 @@ class Passes:
     ) -> "Passes":
         """`count` is the number of values in a channel."""
         found = gradients_of(options, given).having(wanted)
-        late = found.where(lambda gradient: bool(nodes_of([gradient], "through_norm")))
+        late = found.where(crosses_norm)
         prepare = functools.partial(for_a_pass, options)
         if not late.values():
             return cls(found.map(prepare), late)

@@ -13,7 +13,13 @@ import numpy as np
 from pallasnorm._operands import Named
 from pallasnorm._replicas import ReplicaGroup
 from pallasnorm._types import Implementation
-from pallasnorm.formulas._derivatives import COTANGENT, reads, saved_results
+from pallasnorm.formulas._derivatives import (
+    COTANGENT,
+    crosses_norm,
+    gradients,
+    reads,
+    saved_results,
+)
 from pallasnorm.formulas._expressions import Formula
 from pallasnorm.kernels._channel_norm.gradients import (
     SUMS,
@@ -161,6 +167,9 @@ class Forward(ChannelOperation, Differentiable[_Arrays, _Arrays, _Arrays, _Array
     def backward(self) -> "Backward":
         return Backward(self.options, self.replicas)
 
+    def covers(self, name: str) -> bool:
+        return name in self.options.sloped_inputs
+
     def needed_results(self) -> Named[Result]:
         options = self.options
         saved = options.dtypes.only(saved_results(options.formula)).map(Result)
@@ -178,10 +187,16 @@ class Forward(ChannelOperation, Differentiable[_Arrays, _Arrays, _Arrays, _Array
     def backward_inputs(self, saved: _Arrays, cotangents: _Arrays) -> _Arrays:
         given = cotangents.dropping(["signs"]).named().items()
         inputs = saved | Named(**{COTANGENT + name: cotangent for name, cotangent in given})
-        return inputs | Named(d_y=self.zero_cotangent(inputs) if cotangents.y is None else None)
+        needed = {COTANGENT + "y"}
+        # The statistics' cotangents join x̂'s, so x̂ must get one, if only a zero.
+        found = gradients(self.options.formula, {*needed, *inputs.named()})
+        if self.options.training and not any(map(crosses_norm, found.values())):
+            needed = {COTANGENT + name for name in self.options.formula.named()}
+        missing = sorted(needed.difference(inputs.named()))
+        return inputs | Named(**{name: self.zero_cotangent(inputs) for name in missing})
 
     def zero_cotangent(self, inputs: _Arrays) -> jax.Array:
-        """For y, from the backward pass's other inputs."""
+        """For a result, from the backward pass's other inputs."""
         like = self.options.by_shape(inputs.dropping(["signs"]))[0].values()[:1]
         return jnp.zeros_like(*like or [inputs.mean])
 

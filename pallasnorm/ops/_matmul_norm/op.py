@@ -180,6 +180,9 @@ class _Forward(_InPasses, channel_norm.Forward):
     def backward(self) -> "_Backward":
         return _Backward(self.options, self.replicas)
 
+    def covers(self, name: str) -> bool:
+        return super().covers("x" if name in FACTORS else name)
+
     def save(self, inputs: _Arrays, results: _Arrays, wanted: _Arrays) -> _Arrays:
         return super().save(inputs, results, _of_formula(wanted)) | inputs.having(FACTORS)
 

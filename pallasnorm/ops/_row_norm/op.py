@@ -196,9 +196,8 @@ class _Forward(_RowOperation, Differentiable[_Arrays, _Arrays, _Arrays, _Arrays]
     def tangent(self) -> "_Tangent":
         return _Tangent(self.options)
 
-    @property
-    def has_backward(self) -> bool:
-        return not self.options.is_quantised
+    def covers(self, name: str) -> bool:
+        return not self.options.is_quantised and name in self.options.sloped_inputs
 
     def needed_results(self) -> Named[Result]:
         saved = self.options.dtypes.only(saved_results(self.options.formula)).map(Result)
