@@ -38,7 +38,7 @@ from pallasnorm.ops._row_norm.api.residual import (
     sandwich_rms_norm,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "DynamicQuantize",

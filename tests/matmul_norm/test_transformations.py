@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import pallasnorm
 from tests.fusion.test_products_on_a_mesh import bytes_across
-from tests.matmul_norm.common import Unit, assert_as_exact, passes_in, with_gradients
+from tests.matmul_norm.common import JOINS, Unit, assert_as_exact, passes_in, with_gradients
 from tests.support import h100
 from tests.support.checks import BF16, kernel_calls, normal
 from tests.transforms.test_sharding import KINDS
@@ -102,3 +102,20 @@ def test_only_moments_and_gradients_cross_devices(kind, pretend_gpu):
     assert kernel_calls(compiled) == 4
     # The matrix's gradient, and seven vectors, for the statistics and the other gradients.
     assert bytes_across(compiled) <= (64 + 7) * 256 * 4
+
+
+@pytest.mark.parametrize("is_constrained", [False, True])
+def test_a_second_auto_axis_may_shard_the_channels(is_constrained):
+    unit = Unit((512, 56, 56, 64), 256)
+    mesh = jax.sharding.AbstractMesh((2, 2), ("batch", "model"), (KINDS["auto"],) * 2)
+    by_batch = NamedSharding(mesh, P("batch"))
+
+    def function(p, x, residual):
+        y, _ = unit(p, x, residual)
+        return jax.lax.with_sharding_constraint(y, by_batch) if is_constrained else y
+
+    p, *arrays = unit.types()
+    arrays = [x.update(sharding=by_batch) for x in arrays]
+    [site] = pallasnorm.explain(pallasnorm.fuse(function), p, *arrays).sites
+    assert site.on_kernel
+    assert (JOINS if is_constrained else "may shard its channels") in site.products[0]

@@ -61,6 +61,10 @@ def with_product_before(graph: Graph, match: Match, shard: costs.Shard) -> Match
             raise CannotFuse(
                 f"its result is under {_CACHED_BYTES >> 20} MiB a device, so L2 can hold it"
             )
+        # One Auto axis shards the batch. A second may well shard the channels.
+        mesh = x.aval.sharding.mesh
+        if not any(shard.sharding) and sum(mesh.shape[name] > 1 for name in mesh.auto_axes) > 1:
+            raise CannotFuse("an Auto mesh axis may shard its channels, unless y has a constraint")
         fill = x.shape[-1] / (WGMMA_M * cdiv(x.shape[-1], WGMMA_M))
         if fill < (_LEAST_FILL if depth <= WGMMA_M else _LEAST_DEEP_FILL):
             raise CannotFuse(f"its channels would leave much of a tile of {WGMMA_M} empty")
