@@ -9,7 +9,7 @@ import pallasnorm
 from tests.fusion.common import BIAS, D, R, W, X, assert_same, standardised
 from tests.matmul_norm.common import assert_as_exact
 from tests.support import h100
-from tests.support.checks import BF16, assert_trees_close, normal
+from tests.support.checks import BF16, assert_trees_close, normal, run
 
 
 def layer_norm(x):
@@ -46,13 +46,17 @@ def test_gradients_with_those_of_the_statistics(stop, norm, kernels):
     assert_same(around(norm, **STOPS[stop]), X, R, W, implementation=kernels)
 
 
-def test_statistics_beside_a_result_that_has_no_cotangent(kernels):
+# The result that is computed last becomes the formula's y, which always gets a cotangent.
+@pytest.mark.parametrize("is_last", [True, False])
+def test_statistics_beside_a_result_that_has_no_cotangent(is_last, kernels):
     def function(x):
         y, (mean, variance) = batch_norm(x)
-        return (jnp.sign(y) * R).sum() + (mean * W + variance * BIAS).sum(), jnp.tanh(y)
+        early = None if is_last else jnp.tanh(y)
+        loss = (jnp.sign(y) * R).sum() + (mean * W + variance * BIAS).sum()
+        return loss, jnp.tanh(y) if is_last else early
 
     with pallasnorm.use_implementation(kernels):
-        ours = jax.jit(jax.grad(pallasnorm.fuse(function), has_aux=True))(X)
+        ours = run(jax.grad(pallasnorm.fuse(function), has_aux=True), X, implementation=kernels)
     assert_trees_close(ours, jax.jit(jax.grad(function, has_aux=True))(X), error=5e-5)
 
 
@@ -64,18 +68,19 @@ def test_across_replicas(stop, kernels):
     def mapped(function):
         return jax.vmap(function, (0, 0, None), axis_name="replica")
 
-    def gradients(function):
+    def gradients(function, implementation):
         def loss(*args):
             y, (mean, variance) = mapped(function)(*args)
-            return (y * R).sum() + (mean * W + variance * BIAS).sum()
+            return (y * R).sum() + (mean * W + variance * BIAS).sum(), y
 
-        return jax.jit(jax.grad(loss, (0, 1, 2)))(jnp.stack([X, R]), jnp.stack([R, -X]), W)
+        args = jnp.stack([X, R]), jnp.stack([R, -X]), W
+        return run(jax.grad(loss, (0, 1, 2), has_aux=True), *args, implementation=implementation)
 
     function = around(shared, **STOPS[stop])
     with pallasnorm.use_implementation(kernels):
         assert pallasnorm.explain(mapped(pallasnorm.fuse(function)), X[None], R[None], W).sites
-        ours = gradients(pallasnorm.fuse(function))
-    assert_trees_close(ours, gradients(function), error=5e-5)
+        ours = gradients(pallasnorm.fuse(function), kernels)
+    assert_trees_close(ours, gradients(function, "xla"), error=5e-5)
 
 
 @pytest.mark.parametrize("stop", ["input", "result", "gate"])
